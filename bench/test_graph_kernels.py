@@ -13,8 +13,8 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse import csgraph
 
-from sizegen.graph import Graph
-from sizegen.graph.panels import hop_panel, walk_panel
+from sizegen._graph import Graph
+from sizegen._graph.panels import hop_panel, walk_panel
 
 N = 100_000
 

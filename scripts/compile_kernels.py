@@ -25,9 +25,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sizegen.ops import triton as backend
-from sizegen.ops.call import Call, Gradients, Kind, Rows, Term
-from sizegen.ops.triton import launch, table
+from sizegen._ops import triton as backend
+from sizegen._ops.call import Call, Gradients, Kind, Rows, Term
+from sizegen._ops.triton import launch, table
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 LENGTH = 65_536

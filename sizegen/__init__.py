@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sizegen import nn, rpe
-from sizegen.graph import Graph
-from sizegen.ops.attention import attention
-from sizegen.ops.cache import set_cache_budget
+from sizegen._graph import Graph
+from sizegen._ops.attention import attention
+from sizegen._ops.cache import set_cache_budget
 
 if TYPE_CHECKING:
     from sizegen import domains, experiments

@@ -1,4 +1,4 @@
-from sizegen.cli import main
+from sizegen._cli import main
 
 if __name__ == "__main__":
     main()

@@ -11,10 +11,10 @@ from scipy import sparse
 from torch import Tensor
 
 from sizegen import _native, rpe
-from sizegen.experiments import machine
-from sizegen.graph import Graph
-from sizegen.ops import backends
-from sizegen.ops.attention import attention
+from sizegen._graph import Graph
+from sizegen._ops import backends
+from sizegen._ops.attention import attention
+from sizegen.experiments import _machine
 
 TOLERANCE = 1e-4  # relative to the largest entry; float32 rounding gives about 1e-6
 _TOKENS = 83  # more than one tile of rows, and a multiple of none
@@ -44,7 +44,7 @@ def diagnose() -> Diagnosis:
         instruction_set=None if _native.why_missing("_attention_cpu") else _native.instruction_set(),
         threads=torch.get_num_threads(),
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
-        versions=dict(machine.versions()),
+        versions=dict(_machine.versions()),
     )
 
     def state(reason: str | None, measure_error: Callable[[], float]) -> tuple[State, float | None]:

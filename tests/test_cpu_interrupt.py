@@ -10,8 +10,8 @@ import pytest
 # Each pass would take hours, so ending at all shows that it was stopped.
 PROGRAM = """
 import torch
-from sizegen.ops import cpu
-from sizegen.ops.call import Call, Gradients, Rows
+from sizegen._ops import cpu
+from sizegen._ops.call import Call, Gradients, Rows
 
 def call_of(x):
     return Call(x, x, x, (), 1.0, False, 0, None, None, None, 0.0, None)

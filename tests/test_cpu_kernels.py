@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sizegen import _native
-from sizegen.ops import cpu
-from sizegen.ops.call import Call, Gradients, Kind, Rows, Term
+from sizegen._ops import cpu
+from sizegen._ops.call import Call, Gradients, Kind, Rows, Term
 
 
 @pytest.fixture(autouse=True)

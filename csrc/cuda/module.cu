@@ -1,4 +1,4 @@
-// Python bindings. Tensors arrive as addresses; sizegen/graph/cuda.py checks and allocates them.
+// Python bindings. Tensors arrive as addresses; sizegen/_graph/cuda.py checks and allocates them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sizegen.graph import Graph
+    from sizegen._graph import Graph
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sizegen.graph import Graph
+from sizegen._graph import Graph
 from sizegen.io._contents import GraphFile
 from sizegen.io._errors import counted, quoted
 

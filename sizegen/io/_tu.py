@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sizegen.graph import Graph
+from sizegen._graph import Graph
 from sizegen.io._contents import GraphCollection
 from sizegen.io._errors import counted, naming, quoted
 from sizegen.io._source import Source

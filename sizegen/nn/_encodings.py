@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from sizegen import rpe
 from sizegen._checks import require_count, require_positive, require_tensor
+from sizegen._graph import Graph
 from sizegen._modes import without_autocast
-from sizegen.graph import Graph
 from sizegen.rpe._graphs import checked_steps
 
 

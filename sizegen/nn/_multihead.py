@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from sizegen._checks import require_tensor
+from sizegen._ops.attention import attention
 from sizegen.nn._tokens import join_heads, split_heads, without_padding
-from sizegen.ops.attention import attention
 from sizegen.rpe import Bias
 
 

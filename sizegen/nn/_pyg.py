@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sizegen.graph import Graph
+from sizegen._graph import Graph
 
 
 def unpack(data: Any, names: Iterable[str]) -> tuple[Tensor, Tensor, dict[str, Any]]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sizegen._checks import require_broadcast, require_device, require_tensor
-from sizegen.ops import values
+from sizegen._ops import values
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:

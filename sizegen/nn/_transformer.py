@@ -9,9 +9,9 @@ from torch.nn.functional import dropout, gelu, layer_norm
 
 from sizegen._checks import require_count, require_positive, require_tensor
 from sizegen._modes import uncompiled
+from sizegen._ops.attention import attention
 from sizegen.nn import _pyg, _tokens
 from sizegen.nn._bounded import BoundedLinear
-from sizegen.ops.attention import attention
 from sizegen.rpe import Bias
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sizegen.graph import plain
-from sizegen.graph.adjacency import Adjacency
+from sizegen._graph import plain
+from sizegen._graph.adjacency import Adjacency
 
 _ROWS = "Tensor[] adjacency, SymInt start, SymInt stop"
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sizegen._checks import require_tensor
-from sizegen.graph import Graph
+from sizegen._graph import Graph
 from sizegen.rpe._base import BuiltIn, Layout
 from sizegen.rpe._graph_rows import hop_rows, walk_rows
 

@@ -96,8 +96,8 @@ def seeded_and_poisoned(monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Streams everything, 64 rows at a time."""
-    monkeypatch.setattr("sizegen.ops.encodings.block_bytes", lambda call: 1)
-    monkeypatch.setattr("sizegen.ops.fused.pairs_per_block", lambda device: 1)
+    monkeypatch.setattr("sizegen._ops.encodings.block_bytes", lambda call: 1)
+    monkeypatch.setattr("sizegen._ops.fused.pairs_per_block", lambda device: 1)
     monkeypatch.setattr("sizegen._reference.pairs_per_block", lambda device: 1)
     budget = sizegen.set_cache_budget(0)
     yield

@@ -9,7 +9,7 @@ from dense_oracle import features, random_edges
 
 import sizegen
 from sizegen import rpe
-from sizegen.ops import encodings
+from sizegen._ops import encodings
 
 NODES = 100
 

@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 from sizegen import doctor, domains, experiments
-from sizegen.cli.app import app, main
+from sizegen._cli.app import app, main
 
 QUICK = ["--sizes", "16,64", "--runs", "3"]
 TETRAHEDRON = "OFF\n4 4 0\n0 0 0\n1 0 0\n0 2 0\n0 0 3\n3 0 1 2\n3 0 1 3\n3 0 2 3\n3 1 2 3\n"
@@ -216,7 +216,7 @@ def test_a_stopped_process_resumes_to_the_same_records(tmp_path, stop, status):
 
 def test_help_loads_no_experiment():
     script = (
-        "import atexit, sys; from sizegen.cli import main;"
+        "import atexit, sys; from sizegen._cli import main;"
         "heavy = ('sizegen.experiments', 'matplotlib', 'trimesh', 'scipy.stats', 'distributed');"
         "atexit.register(lambda: print([name for name in heavy if name in sys.modules]));"
         "main(['sweep', '--help'])"

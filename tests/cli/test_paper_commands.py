@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sizegen import domains, experiments
-from sizegen.cli.app import app, main
+from sizegen._cli.app import app, main
 
 SIZES = ["--sizes", "8,16", "--runs", "1"]
 GIVEN = {"sizes": [8, 16], "runs": 1}

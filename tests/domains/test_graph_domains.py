@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from sizegen import domains
-from sizegen.domains import BlockModel, Graphon, LargeGraph, graphons
-from sizegen.graph import Graph
+from sizegen._graph import Graph
+from sizegen.domains import BlockModel, Graphon, LargeGraph, _graphons
 
 
 def seeded(seed=0):
@@ -21,13 +21,15 @@ def adjacency(tokens):
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.integers(1, 60))
 def test_probability_one_gives_each_pair_exactly_once(n):
-    pairs = [tuple(sorted(p)) for chunk in graphons._pairs_within(n, 1.0, seeded()) for p in chunk.T.tolist()]
+    pairs = [
+        tuple(sorted(p)) for chunk in _graphons._pairs_within(n, 1.0, seeded()) for p in chunk.T.tolist()
+    ]
     assert sorted(pairs) == [(i, j) for i in range(n) for j in range(i + 1, n)]
 
 
 def test_successes_are_independent_across_chunks(monkeypatch):
-    monkeypatch.setattr(graphons, "_CHUNK", 7)
-    hits = torch.cat(list(graphons._successes(20_000, 0.3, seeded())))
+    monkeypatch.setattr(_graphons, "_CHUNK", 7)
+    hits = torch.cat(list(_graphons._successes(20_000, 0.3, seeded())))
     gaps = np.bincount(hits.diff().clamp(max=10))[1:]
     expected = np.append(stats.geom(0.3).pmf(range(1, 10)), stats.geom(0.3).sf(9))
     assert hits.min() >= 0 and hits.max() < 20_000

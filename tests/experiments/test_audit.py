@@ -11,8 +11,8 @@ from torch import nn
 
 import sizegen
 from sizegen import domains, experiments
-from sizegen.experiments.audit_result import size_at
-from sizegen.experiments.fits import fit_power_law
+from sizegen.experiments._audit_result import size_at
+from sizegen.experiments._fits import fit_power_law
 
 SMALL = {"sizes": [16, 64, 256], "runs": 24}
 

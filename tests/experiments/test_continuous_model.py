@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from sizegen import domains
+from sizegen._ops.attention import attention
 from sizegen.domains import BlockModel, Sphere, Tokens
-from sizegen.experiments.encodings import Encoding, walk_limit
-from sizegen.experiments.experiment import Context
-from sizegen.experiments.model import CappedTransformer
-from sizegen.experiments.reference import Reference, distance
-from sizegen.ops.attention import attention
+from sizegen.experiments._encodings import Encoding, walk_limit
+from sizegen.experiments._experiment import Context
+from sizegen.experiments._model import CappedTransformer
+from sizegen.experiments._reference import Reference, distance
 
 CONTEXT = Context(0, torch.device("cpu"))
 

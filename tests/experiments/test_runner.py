@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_experiment import Toy, cells
 
-from sizegen.experiments import FolderError, load, machine, records
-from sizegen.experiments.runner import run
+from sizegen.experiments import FolderError, _machine, _records, load
+from sizegen.experiments._runner import run
 
 
 def contents(folder):
@@ -28,7 +28,7 @@ def test_records_carry_their_cell_settings_and_provenance(unbroken):
     assert set(unbroken) == {"results.jsonl", "summary.json", "figure.png"}
     record = json.loads(unbroken["results.jsonl"].splitlines()[0])
     assert (record["format"], record["experiment"], record["seed"]) == (1, "toy", 0)
-    assert records.cell_of(record) == {"n": 1, "rpe": "walk"}
+    assert _records.cell_of(record) == {"n": 1, "rpe": "walk"}
     assert record["settings"] == {"level": 1, "shape": [1, 2], "device": "cpu"}
     assert record["versions"]["torch"] == torch.__version__ and record["hardware"]["cores"] >= 1
 
@@ -60,7 +60,7 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_folder(tmp_path_factory, unb
 def test_an_interrupt_keeps_finished_cells_and_frees_the_lock(tmp_path, unbroken):
     with pytest.raises(KeyboardInterrupt):
         run(Toy(raises={3: KeyboardInterrupt()}), cells(1, 2, 3), out=tmp_path)
-    assert len(records.read(tmp_path)) == 4
+    assert len(_records.read(tmp_path)) == 4
     run(Toy(), cells(1, 2, 3), out=tmp_path)
     assert contents(tmp_path) == unbroken
 
@@ -121,7 +121,7 @@ def test_other_settings_are_refused_and_change_nothing(tmp_path, unbroken, toy, 
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    with records.appending(tmp_path, {}), pytest.raises(FolderError, match="another process is writing"):
+    with _records.appending(tmp_path, {}), pytest.raises(FolderError, match="another process is writing"):
         run(Toy(), cells(1), out=tmp_path)
 
 
@@ -174,9 +174,9 @@ def test_zeros_in_place_of_the_last_line_are_dropped(tmp_path, unbroken, kept):
 
 
 def test_no_more_workers_start_than_have_work_and_memory(monkeypatch):
-    cluster, started = pytest.importorskip("sizegen.experiments.cluster", exc_type=ImportError), []
+    cluster, started = pytest.importorskip("sizegen.experiments._cluster", exc_type=ImportError), []
     monkeypatch.setattr(cluster, "outcomes", lambda *arguments: started.append(arguments[3]) or ())
-    monkeypatch.setattr(machine, "free_memory", lambda device: 1e9)
+    monkeypatch.setattr(_machine, "free_memory", lambda device: 1e9)
     run(Toy(), cells(1), workers=1000)
     with pytest.raises(MemoryError, match=r"6 workers need about 1\.8 GB"):
         run(Toy(), cells(1, 2, 3), workers=1000)

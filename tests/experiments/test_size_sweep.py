@@ -8,13 +8,13 @@ import torch
 from scipy import stats
 
 from sizegen import domains
+from sizegen._graph import Graph
 from sizegen.experiments import load, plot, sweep
-from sizegen.experiments.encodings import Encoding
-from sizegen.experiments.experiment import Context
-from sizegen.experiments.model import CappedTransformer
-from sizegen.experiments.reference import Reference
-from sizegen.experiments.size_sweep import _default_sizes
-from sizegen.graph import Graph
+from sizegen.experiments._encodings import Encoding
+from sizegen.experiments._experiment import Context
+from sizegen.experiments._model import CappedTransformer
+from sizegen.experiments._reference import Reference
+from sizegen.experiments._size_sweep import _default_sizes
 
 SAMPLES = sorted((Path(__file__).parent / "samples").iterdir())
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sizegen import Graph, attention, domains, rpe
-from sizegen.domains import subgraphs
-from sizegen.experiments import encoding_stability, stability
-from sizegen.experiments.graph_biases import Hops, Limits, Resistance, Spectral, Walks
+from sizegen.domains import _subgraphs
+from sizegen.experiments import _encoding_stability, stability
+from sizegen.experiments._graph_biases import Hops, Limits, Resistance, Spectral, Walks
 
 ALL = slice(None)
 SIZES = {"sizes": [64, 256], "runs": 12}
@@ -48,7 +48,7 @@ def test_the_other_limits_match_their_closed_forms():
 @pytest.mark.parametrize("n", [30, 100])
 def test_the_encodings_match_networkx_and_numpy(n):
     graph = sample("smooth", n).graph
-    adjacency = subgraphs.to_matrix(graph).toarray().astype(float)
+    adjacency = _subgraphs.to_matrix(graph).toarray().astype(float)
     degrees, network = adjacency.sum(1), nx.from_numpy_array(adjacency)
     resistance = nx.resistance_distance(network)
     values, vectors = np.linalg.eigh(adjacency / np.sqrt(np.outer(degrees, degrees)))
@@ -65,7 +65,7 @@ def test_the_encodings_match_networkx_and_numpy(n):
 
 
 def test_resistance_is_finite_across_components():
-    adjacency = subgraphs.to_matrix(graph := Graph([[0, 1, 3, 3], [1, 2, 4, 3]], 6)).toarray()
+    adjacency = _subgraphs.to_matrix(graph := Graph([[0, 1, 3, 3], [1, 2, 4, 3]], 6)).toarray()
     inverse = np.linalg.pinv(np.diag(adjacency.sum(1)) - adjacency)
     expected = np.add.outer(inverse.diagonal(), inverse.diagonal()) - 2 * inverse
     assert np.allclose(dense(Resistance(graph)), adjacency.sum() / 6 * expected)
@@ -80,7 +80,7 @@ def test_the_candidates_are_biases_that_attention_takes(encoding):
 
 
 def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypatch):
-    monkeypatch.setattr(encoding_stability, "_BLOCK_PAIRS", 60)
+    monkeypatch.setattr(_encoding_stability, "_BLOCK_PAIRS", 60)
     left, right = torch.randn(2, 2, 17, 3, generator=torch.Generator().manual_seed(0))
     bias, target = rpe.LowRank(left, right), rpe.LowRank(left[0] + 1, right[0])
     values, errors, off = dense(bias), dense(bias) - dense(target), ~np.eye(17, dtype=bool)
@@ -91,7 +91,7 @@ def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypa
         "spread": np.sqrt(np.cov(values[:, off].ravel(), (values - errors)[:, off].ravel(), ddof=0)[0, 1]),
         "magnitude": np.sqrt(np.mean(values[:, off] ** 2)),
     }
-    assert encoding_stability.compare(bias, target, 17) == pytest.approx(expected)
+    assert _encoding_stability.compare(bias, target, 17) == pytest.approx(expected)
 
 
 def test_one_step_and_the_two_step_diagonal_stay_at_their_known_errors():

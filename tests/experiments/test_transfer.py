@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sizegen import domains
-from sizegen.domains import subgraphs
-from sizegen.experiments import tasks, transfer
-from sizegen.experiments.classifier import Classifier, scores
-from sizegen.experiments.encodings import Encoding
-from sizegen.experiments.experiment import Context
-from sizegen.experiments.transfer_result import verdict
+from sizegen.domains import _subgraphs
+from sizegen.experiments import _tasks, transfer
+from sizegen.experiments._classifier import Classifier, scores
+from sizegen.experiments._encodings import Encoding
+from sizegen.experiments._experiment import Context
+from sizegen.experiments._transfer_result import verdict
 
 CONTEXT = Context(0, torch.device("cpu"))
 QUICK = {"sizes": [8, 16], "training_steps": 3, "test_samples": 6}
@@ -45,8 +45,8 @@ def test_a_ragged_batch_gives_each_graph_its_own_output(rpe):
     torch.manual_seed(0)
     model, generator = Classifier(2, 3, Encoding(rpe)), torch.Generator().manual_seed(0)
     samples = [domains.load("blocks").sample(n, generator) for n in (9, 1, 30)]
-    together = model(tasks.Batch(subgraphs.join(samples), torch.tensor([0, 9, 10, 40]), None))
-    alone = [model(tasks.Batch(tokens, torch.tensor([0, len(tokens)]), None)) for tokens in samples]
+    together = model(_tasks.Batch(_subgraphs.join(samples), torch.tensor([0, 9, 10, 40]), None))
+    alone = [model(_tasks.Batch(tokens, torch.tensor([0, len(tokens)]), None)) for tokens in samples]
     assert torch.allclose(together, torch.cat(alone), atol=1e-6)
 
 
@@ -125,7 +125,7 @@ def test_point_clouds_are_classes_too():
 
 def test_a_data_set_is_split_by_size_and_nothing_leaks(tmp_path):
     sizes = np.random.default_rng(0).permutation(np.arange(3, 103))
-    task = tasks.load(write_tu(tmp_path / "toy", sizes, sizes % 3), None, None)
+    task = _tasks.load(write_tu(tmp_path / "toy", sizes, sizes % 3), None, None)
 
     def seen(batches):
         found = [
@@ -151,7 +151,7 @@ def test_a_data_set_is_learnt_and_one_without_features_gets_degrees(tmp_path):
     result = transfer(marked, rpe="walk", runs=1, training_steps=60, out=tmp_path / "out")
     assert result.accuracy == {"walk": {17: 1, 59: 1}}
     assert any("only 3 test samples" in warning for warning in result.summary["warnings"])
-    [batch] = tasks.load(write_tu(tmp_path / "bare", sizes, sizes % 2, marked=False), None, None).testing(
+    [batch] = _tasks.load(write_tu(tmp_path / "bare", sizes, sizes % 2, marked=False), None, None).testing(
         CONTEXT, 0, 59
     )
     assert batch.tokens.features[:3, 0].tolist() == pytest.approx(np.log([2, 3, 3]))

@@ -9,14 +9,14 @@ from scipy import stats
 
 from sizegen import domains
 from sizegen.experiments import sweep, vary, worst_case
-from sizegen.experiments.ascent import Ascent
-from sizegen.experiments.encodings import Encoding
-from sizegen.experiments.execute import repeatable_gradients
-from sizegen.experiments.experiment import Context
-from sizegen.experiments.factors import log10_depth_factor, wasserstein
-from sizegen.experiments.model import CappedTransformer
-from sizegen.experiments.reference import Reference
-from sizegen.experiments.worst_error import WorstCase
+from sizegen.experiments._ascent import Ascent
+from sizegen.experiments._encodings import Encoding
+from sizegen.experiments._execute import repeatable_gradients
+from sizegen.experiments._experiment import Context
+from sizegen.experiments._factors import log10_depth_factor, wasserstein
+from sizegen.experiments._model import CappedTransformer
+from sizegen.experiments._reference import Reference
+from sizegen.experiments._worst_error import WorstCase
 
 CONTEXT = Context(0, torch.device("cpu"))
 QUICK = {"runs": 1, "ascent_steps": 3}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from sizegen.experiments.experiment import Experiment
-from sizegen.experiments.result import Report, Result
+from sizegen.experiments._experiment import Experiment
+from sizegen.experiments._result import Report, Result
 
 
 class ToyResult(Result):

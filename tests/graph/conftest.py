@@ -1,7 +1,7 @@
 import pytest
 
 from sizegen import _native
-from sizegen.graph import cuda, devices
+from sizegen._graph import cuda, devices
 
 
 @pytest.fixture(params=["cpu", "cuda-on-host", pytest.param("cuda", marks=pytest.mark.gpu)])

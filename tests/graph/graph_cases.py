@@ -7,7 +7,7 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse import csgraph
 
-from sizegen.graph.panels import SparseWalks
+from sizegen._graph.panels import SparseWalks
 
 
 def from_edges(n, tails, heads, *, both_ways=True, seed_of_weights=None):

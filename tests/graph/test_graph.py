@@ -13,8 +13,8 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse import csgraph
 
-from sizegen.graph import Graph
-from sizegen.graph.panels import Adjacency, check_segments, hop_panel, walk_panel
+from sizegen._graph import Graph
+from sizegen._graph.panels import Adjacency, check_segments, hop_panel, walk_panel
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -209,5 +209,5 @@ def test_moving_to_the_same_device_is_free(place):
 
 
 def test_importing_loads_no_graph_library():
-    program = "import sys, sizegen.graph; print({'scipy', 'networkx', 'torch_geometric'} & set(sys.modules))"
+    program = "import sys, sizegen._graph; print({'scipy', 'networkx', 'torch_geometric'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from sizegen.graph import Graph, plain
-from sizegen.graph.panels import hop_panel
+from sizegen._graph import Graph, plain
+from sizegen._graph.panels import hop_panel
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

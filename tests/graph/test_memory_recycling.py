@@ -1,6 +1,6 @@
 import torch
 
-from sizegen.graph.memory import empty, recycling
+from sizegen._graph.memory import empty, recycling
 
 SHAPE = (1024, 4096)
 

@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sizegen import _native
-from sizegen.graph import Graph
-from sizegen.graph.panels import hop_panel, walk_panel
+from sizegen._graph import Graph
+from sizegen._graph.panels import hop_panel, walk_panel
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from sizegen.graph import Graph, plain, products
-from sizegen.graph.block import Block
-from sizegen.graph.panels import SparseWalks, walk_panel
+from sizegen._graph import Graph, plain, products
+from sizegen._graph.block import Block
+from sizegen._graph.panels import SparseWalks, walk_panel
 
 
 @pytest.mark.parametrize("name", cases.NAMES)

@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from sizegen import io
-from sizegen.cli.app import app
+from sizegen._cli.app import app
 
 
 def info(*arguments):

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sizegen import experiments
-from sizegen.cli import length
-from sizegen.cli.app import app
+from sizegen._cli import length
+from sizegen._cli.app import app
 from sizegen.theory.languages import Limits
 
 
@@ -113,7 +113,7 @@ def test_plateau_folder(tmp_path):
 
 def test_theory_is_off_the_import_path_of_attention_and_of_help():
     check = """
-import sys, sizegen.cli
+import sys, sizegen._cli
 assert not any(name.startswith("sizegen.theory") for name in sys.modules)
 import sizegen.experiments
 assert not {"lark", "automata"} & set(sys.modules)

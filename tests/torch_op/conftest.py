@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sizegen
-from sizegen.ops import encodings
+from sizegen._ops import encodings
 
 sys.path.append(str(Path(__file__).parents[1] / "attention"))  # for dense_oracle
 

@@ -178,7 +178,7 @@ def test_users_encoding_in_one_block():
 
 @pytest.mark.parametrize(("backend", "ragged"), [("cpu", False), ("cpu", True), ("reference", True)])
 def test_users_encoding_in_many_blocks_runs_outside_the_graph(monkeypatch, backend, ragged):
-    for module in ("ops.fused", "_problem"):
+    for module in ("_ops.fused", "_problem"):
         monkeypatch.setattr(f"sizegen.{module}.pairs_per_block", lambda device: 1)
     function = functools.partial(sizegen.attention, backend=backend)
     check_users_encoding(torch.compile(function, dynamic=True, backend="eager"), ragged)

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sizegen
-from sizegen.ops import handover
+from sizegen._ops import handover
 
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "contiguous", "heads inside", "reversed", "gaps", "one row repeated"]

@@ -1,4 +1,4 @@
-// The Python module. sizegen/ops/cpu.py is its only caller, and passes NumPy views of checked tensors.
+// The Python module. sizegen/_ops/cpu.py is its only caller, and passes NumPy views of checked tensors.
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
@@ -68,7 +68,7 @@ void view_all(const py::list& objects, Array (&arrays)[kMaxTermTensors]) {
   for (std::size_t index = 0; index < objects.size(); ++index) arrays[index] = view(objects[index]);
 }
 
-// The fields of sizegen.ops.call.Call, in order. `terms` must outlive the result.
+// The fields of sizegen._ops.call.Call, in order. `terms` must outlive the result.
 Problem read_call(const py::tuple& call, std::vector<TermInputs>& terms) {
   for (py::handle item : call[3].cast<py::list>()) {
     const auto fields = item.cast<py::tuple>();

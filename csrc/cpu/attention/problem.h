@@ -1,4 +1,4 @@
-// One call, as sizegen/ops/call.py specifies it, and the blocks that it is cut into.
+// One call, as sizegen/_ops/call.py specifies it, and the blocks that it is cut into.
 // Every instruction set shares these types, so they are plain data with no inline functions.
 #pragma once
 

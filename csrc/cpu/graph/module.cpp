@@ -1,4 +1,4 @@
-// Python bindings. sizegen/graph/cpu.py checks the arguments and allocates the results.
+// Python bindings. sizegen/_graph/cpu.py checks the arguments and allocates the results.
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
-from sizegen.ops.attention import attention
+from sizegen._ops.attention import attention
 from sizegen.theory._checks import require_count
 
 _LOGITS_AT_ONCE = 2**22

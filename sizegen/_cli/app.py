@@ -1,0 +1,77 @@
+"""The list of commands, and the one place where errors become a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from sizegen._cli.doctor import doctor
+from sizegen._cli.info import info
+from sizegen._cli.length import length
+from sizegen._cli.output import complain
+from sizegen._cli.plot import plot
+from sizegen._cli.rank import rank
+from sizegen._cli.stability import stability
+from sizegen._cli.sweep import sweep
+from sizegen._cli.transfer import transfer
+from sizegen._cli.worst_case import vary, worst_case
+
+INTERRUPTED = 130
+
+
+class _OneLineErrors(TyperGroup):
+    """Covers every command, those of nested groups too. SIZEGEN_TRACEBACK=1 shows the traceback instead."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (typer.Exit, typer.TyperException, BrokenPipeError):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            if os.environ.get("SIZEGEN_TRACEBACK"):
+                raise
+            complain("; ".join([_describe(error), *getattr(error, "__notes__", [])]))
+            raise typer.Exit(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1) from None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if str(error) and isinstance(error, ValueError | OSError | MemoryError | ImportError | RuntimeError):
+        return str(error)
+    return f"{error!r} (SIZEGEN_TRACEBACK=1 shows where)"
+
+
+app = typer.Typer(
+    cls=_OneLineErrors,
+    help="Exact attention with relative positional encodings, and size-generalisation experiments.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(sweep)
+app.command()(worst_case)
+app.command()(vary)
+app.command()(stability)
+app.command()(transfer)
+app.command()(rank)
+app.command()(plot)
+app.command()(info)
+app.command()(doctor)
+app.add_typer(length)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = sys.argv[1:] if arguments is None else arguments
+    try:
+        status = app(given or ["--help"], prog_name="sizegen", standalone_mode=False)
+    except typer.TyperException as error:
+        complain(error.format_message())
+        status = error.exit_code
+    sys.exit(status)

@@ -1,0 +1,48 @@
+"""Walks and distances in plain torch, on any device: the reference for the kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sizegen._graph.adjacency import Adjacency, transition_probabilities
+
+
+def walk_rows(adjacency: Adjacency, rows: range, steps: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Those rows of P^k for each k in `steps`: (len(steps), len(rows), n). Computed in float64."""
+    weight = adjacency.weight if len(adjacency.weight) else torch.ones_like(adjacency.out_nodes).double()
+    backward = _transposed(adjacency, transition_probabilities(adjacency.out_starts, weight))
+    mass = _starting_points(adjacency, rows).double()
+    powers = mass.new_empty((len(steps), len(rows), adjacency.num_nodes), dtype=dtype)
+    done = 0
+    for slot, step in sorted(enumerate(steps), key=lambda pair: pair[1]):
+        for _ in range(step - done):
+            mass = backward @ mass
+        powers[slot], done = mass.T, step
+    return powers
+
+
+def hop_rows(adjacency: Adjacency, rows: range) -> Tensor:
+    """The hops from each of `rows` to every node: int64 (len(rows), n), -1 where unreachable."""
+    backward = _transposed(adjacency, torch.ones_like(adjacency.out_nodes).double())
+    frontier = _starting_points(adjacency, rows)
+    hops = torch.full_like(frontier, -1, dtype=torch.int64)
+    level = 0
+    while frontier.any():
+        hops.masked_fill_(frontier, level)
+        frontier = (backward @ frontier.double() > 0) & (hops < 0)
+        level += 1
+    return hops.T
+
+
+def _starting_points(adjacency: Adjacency, rows: range) -> Tensor:
+    """bool (n, len(rows))."""
+    nodes = torch.arange(adjacency.num_nodes, device=adjacency.device)
+    return nodes[:, None] == nodes[rows.start : rows.stop : rows.step]
+
+
+def _transposed(adjacency: Adjacency, values: Tensor) -> Tensor:
+    """The sparse matrix with the value of each edge from u to v at [v, u]."""
+    indices = torch.stack([adjacency.out_nodes.long(), torch.repeat_interleave(adjacency.out_starts.diff())])
+    shape = (adjacency.num_nodes, adjacency.num_nodes)
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()

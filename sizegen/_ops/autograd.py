@@ -1,0 +1,165 @@
+"""Differentiates and maps the fused ops.
+
+One formula is attached twice. Compiled and exported graphs reach it through the op's registration. Eager calls
+reach it through `_Attend`, which costs a fraction of that registration's handling of tensor lists, and which
+`torch.func` can transform.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from sizegen._ops import library
+from sizegen._ops.call import Call
+from sizegen._ops.library import Arguments, records_gradients
+
+_OPTIONAL, _SETTINGS = slice(1, 5), slice(5, None)  # of the op's arguments; the list of tensors is first
+
+
+def attend(call: Call, pool: bool, backend: str) -> Tensor:
+    """The rows' outputs, or with `pool` their weighted sum in float32; differentiable."""
+    run = library.attend if torch.compiler.is_compiling() else _eager_forward
+    output, _, pooled = run(*Arguments.of(call, pool, backend))
+    return pooled if pool else output
+
+
+def _eager_forward(*flat: Any) -> Sequence[Tensor]:
+    tensors = flat[0]
+    if records_gradients(tensors):
+        return _Attend.apply(_Opaque(flat[_SETTINGS]), *flat[_OPTIONAL], *tensors)
+    if _have_tangents(tensors):
+        _refuse_forward_mode()
+    return library.attend(*flat)
+
+
+def _eager_backward(
+    upstream: Tensor, rows: Tensor, statistics: Tensor, wanted: list[bool], *flat: Any
+) -> Sequence[Tensor]:
+    if torch.is_grad_enabled():
+        settings = _Opaque((wanted, *flat[_SETTINGS]))
+        return _AttendBackward.apply(settings, upstream, rows, statistics, *flat[_OPTIONAL], *flat[0])
+    if _have_tangents([upstream]):
+        _refuse_second_derivative()
+    return library.attend_backward(upstream, rows, statistics, wanted, *flat)
+
+
+def _have_tangents(tensors: Sequence[Tensor]) -> bool:
+    """The bare op would drop those of forward-mode differentiation in silence."""
+    try:
+        return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    except RuntimeError:  # forward mode is on, and torch.vmap hides the answer
+        return True
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    arguments = Arguments(*inputs)
+    rows, statistics, pooled = output
+    ctx.mark_non_differentiable(statistics, rows if arguments.pool else pooled)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(rows, statistics, *inputs[_OPTIONAL], *arguments.tensors)
+    ctx.settings, ctx.pool = inputs[_SETTINGS], arguments.pool
+
+
+def _gradients(ctx: Any, wanted: Sequence[bool], of_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One for each of `Arguments.tensors`."""
+    upstream = of_outputs[2 if ctx.pool else 0]
+    if upstream is None or not any(wanted):
+        return [None] * len(wanted)
+    rows, statistics, *saved = ctx.saved_tensors
+    results = iter(
+        _eager_backward(upstream, rows, statistics, list(wanted), saved[4:], *saved[:4], *ctx.settings)
+    )
+    return [next(results) if needed else None for needed in wanted]
+
+
+def _registered_gradients(ctx: Any, *of_outputs: Tensor | None) -> tuple[Any, ...]:
+    return _gradients(ctx, ctx.needs_input_grad[0], of_outputs), *[None] * (len(Arguments._fields) - 1)
+
+
+def _refuse_second_derivative(ctx: Any = None, *_: Any) -> NoReturn:
+    raise RuntimeError("sizegen's fused attention has no second derivative; pass backend='reference' for one")
+
+
+def _refuse_forward_mode(ctx: Any = None, *_: Any) -> NoReturn:
+    raise RuntimeError(
+        "sizegen's fused attention has no forward-mode derivative; pass backend='reference' for one"
+    )
+
+
+@dataclass
+class _Opaque:
+    """Keeps `torch.func` from taking a call's lists of settings for containers of inputs."""
+
+    settings: tuple[Any, ...]
+
+
+def _with_stored_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`Function.apply` asks for this at every call."""
+    function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return function
+
+
+class _Attend(torch.autograd.Function):
+    """Its inputs are the settings, the four optional tensors, and then `Arguments.tensors`."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(_refuse_forward_mode)
+
+    @staticmethod
+    @_with_stored_signature
+    def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return library.attend(inputs[5:], *inputs[1:5], *inputs[0].settings)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+        _save(ctx, (inputs[5:], *inputs[1:5], *inputs[0].settings), output)
+
+    @staticmethod
+    def backward(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *[None] * 5, *_gradients(ctx, ctx.needs_input_grad[5:], of_outputs)
+
+
+class _AttendBackward(torch.autograd.Function):
+    """Stands in the graph of a gradient, so that differentiating that is an error and not a zero."""
+
+    generate_vmap_rule = True
+    backward = staticmethod(_refuse_second_derivative)
+    jvp = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        wanted, *settings = inputs[0].settings
+        return tuple(library.attend_backward(*inputs[1:4], wanted, inputs[8:], *inputs[4:8], *settings))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+
+def _map_in_turn(
+    run: Callable[..., Sequence[Tensor]], container: type, info: Any, dims: tuple[Any, ...], *flat: Any
+) -> tuple[Sequence[Tensor], Sequence[int]]:
+    """The rule for `torch.vmap`: one call for each sample, since samples may differ in any tensor."""
+
+    def sample(argument: Any, dim: Any, index: int) -> Any:
+        if isinstance(dim, list):
+            return [sample(entry, own, index) for entry, own in zip(argument, dim, strict=True)]
+        return argument if dim is None else argument.select(dim, index)
+
+    results = [run(*sample(flat, list(dims), index)) for index in range(info.batch_size)]
+    stacked = [torch.stack(samples) for samples in zip(*results, strict=True)]
+    return container(stacked), container([0] * len(stacked))
+
+
+torch.library.register_autograd("sizegen::attend", _registered_gradients, setup_context=_save)
+torch.library.register_autograd("sizegen::attend_backward", _refuse_second_derivative)
+torch.library.register_vmap("sizegen::attend", functools.partial(_map_in_turn, _eager_forward, tuple))
+torch.library.register_vmap(
+    "sizegen::attend_backward", functools.partial(_map_in_turn, _eager_backward, list)
+)

@@ -1,5 +1,0 @@
-"""The `sizegen` command. Each module here is one command, which imports what it runs only when called."""
-
-from sizegen.cli.app import main
-
-__all__ = ["main"]

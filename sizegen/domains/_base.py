@@ -1,0 +1,93 @@
+"""What every domain offers: independent samples of any size and, where it can, a quadrature rule."""
+
+import dataclasses
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sizegen._graph import Graph
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tokens:
+    """A sample of a domain, or a quadrature rule for it. Tensors are float32."""
+
+    features: Tensor  # (n, f), in the unit ball
+    points: Tensor | None = None  # (n, c): coordinates, or a graphon's latent positions
+    graph: Graph | None = None
+    weights: Tensor | None = None  # (n,): a rule's masses, which sum to 1
+    affinity: Tensor | None = None  # (n, n): W at a graphon rule's nodes, which have no graph
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def to(self, device: torch.device | str) -> "Tokens":
+        parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
+        return dataclasses.replace(self, **parts)
+
+
+class Domain(ABC):
+    """A probability space of tokens. A subclass sets `name` and `num_features`, and defines `sample`."""
+
+    name: str
+    num_features: int
+    dimension: int | None = None  # intrinsic: the D of the bound, where it is known
+    encodings: tuple[str, ...] = ("distance", "none")  # those that its tokens support, the default first
+    notes: tuple[str, ...] = ()  # what the user should know of how it was read
+
+    @abstractmethod
+    def sample(self, n: int, generator: torch.Generator) -> Tokens:
+        """`n` independent tokens, drawn with `generator` alone and placed on its device."""
+
+    def quadrature(self, size: int) -> Tokens | None:
+        """A weighted rule of about `size` tokens, on the CPU; None when the domain has none.
+
+        A finite domain that is small enough returns all of itself, and the rule is then exact.
+        """
+        return None
+
+    def expected_edges(self, n: int) -> float:
+        """Non-zeros in the adjacency matrix of a sample, on average."""
+        return 0.0
+
+    def settings(self) -> dict[str, Any]:
+        """JSON values that differ whenever the samples would. Result folders are matched on them."""
+        return {"name": self.name}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
+
+
+def lift(points: Tensor) -> Tensor:
+    """Features for points of the unit ball: their coordinates and squared norm, scaled back into the ball.
+
+    With coordinates alone, the pooled output of a centrally symmetric shape is zero under any encoding.
+    """
+    return torch.cat([points, points.square().sum(-1, keepdim=True)], -1) / math.sqrt(2)
+
+
+def uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    """Uniform on [0, 1), in float64, so that rare edges and small triangles get their true probability."""
+    return torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float64)
+
+
+def draw_indices(masses: Tensor, n: int, generator: torch.Generator) -> Tensor:
+    """`n` draws in proportion to `masses`. Unlike `torch.multinomial`, it takes over 2^24 categories."""
+    # Summed on the CPU, since a floating-point cumsum on CUDA is not deterministic.
+    bounds = masses.cpu().double().cumsum(0)
+    bounds = (bounds / bounds[-1]).to(generator.device)
+    return torch.searchsorted(bounds, uniform(generator, n), right=True)
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """A short fingerprint of the arrays' shapes and values."""
+    sha = hashlib.sha256()
+    for array in arrays:
+        sha.update(repr(array.shape).encode())
+        sha.update(np.ascontiguousarray(array).tobytes())
+    return sha.hexdigest()[:16]

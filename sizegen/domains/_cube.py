@@ -1,0 +1,61 @@
+"""A cube whose dimension, regularity and independence of draws can each be changed alone."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from scipy import signal
+from torch import Tensor
+
+from sizegen.domains._base import Domain, Tokens, lift
+
+_MOST_DIMENSIONS = 1024
+
+
+class Cube(Domain):
+    """The cube of `dimension` dimensions that just fits in the unit ball.
+
+    Args:
+        thinning: The density is in proportion to u^thinning, where u runs from 0 to 1 along the first axis.
+            A ball of radius r at u = 0 then has mass of order r^(dimension + thinning).
+        correlation: Above 0, tokens are successive states of a stationary Markov chain with the same
+            density: an autoregressive Gaussian sequence with this correlation, mapped into the cube.
+    """
+
+    def __init__(self, dimension: int = 2, *, thinning: int = 0, correlation: float = 0.0) -> None:
+        self.axes, self.thinning = operator.index(dimension), operator.index(thinning)
+        if not 1 <= self.axes <= _MOST_DIMENSIONS:
+            raise ValueError(f"dimension must lie between 1 and {_MOST_DIMENSIONS}, got {dimension}")
+        if self.thinning < 0:
+            raise ValueError(f"thinning must be at least 0, got {thinning}")
+        if not 0 <= correlation < 1:
+            raise ValueError(f"correlation must lie in [0, 1), got {correlation}")
+        self.name, self.num_features, self.correlation = "cube", self.axes + 1, float(correlation)
+        # The bound holds with the exponent of the thinnest ball, and for independent draws only.
+        self.dimension = None if correlation else self.axes + self.thinning
+
+    def sample(self, n: int, generator: torch.Generator) -> Tokens:
+        normal = torch.randn(n, self.axes, generator=generator, device=generator.device, dtype=torch.float64)
+        if self.correlation:
+            normal[1:] *= math.sqrt(1 - self.correlation**2)
+            chain = signal.lfilter([1], [1, -self.correlation], normal.cpu().numpy(), axis=0)
+            normal = torch.from_numpy(chain).to(generator.device)
+        unit = torch.special.ndtr(normal)
+        unit[:, 0] **= 1 / (1 + self.thinning)
+        return self._tokens(unit)
+
+    def quadrature(self, size: int) -> Tokens:
+        """Sobol' points, weighted by the density, so that they also cover where it is thin."""
+        engine = torch.quasirandom.SobolEngine(self.axes, scramble=True, seed=0)
+        unit = engine.draw_base2(max(size, 2).bit_length() - 1).double()
+        masses = (unit[:, 0] / unit[:, 0].max()) ** self.thinning
+        return self._tokens(unit, (masses / masses.sum()).float())
+
+    def settings(self) -> dict[str, Any]:
+        shape = {"dimension": self.axes, "thinning": self.thinning, "correlation": self.correlation}
+        return {"name": self.name, **shape}
+
+    def _tokens(self, unit: Tensor, weights: Tensor | None = None) -> Tokens:
+        points = ((2 * unit - 1) / math.sqrt(self.axes)).float()
+        return Tokens(lift(points), points, weights=weights)

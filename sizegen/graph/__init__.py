@@ -1,5 +1,0 @@
-"""Graphs, their hop distances and the powers of their random walks."""
-
-from sizegen.graph.graph import Graph
-
-__all__ = ["Graph"]

@@ -31,7 +31,7 @@ def proteins():
     """The adjacency matrix of each graph."""
     if "SIZEGEN_DATA" not in os.environ:
         pytest.skip("SIZEGEN_DATA is not set")
-    data = io.read_tu(Path(os.environ["SIZEGEN_DATA"], "graphs", "PROTEINS_full"))
+    data = io.read(Path(os.environ["SIZEGEN_DATA"], "graphs", "PROTEINS_full"))
     step = data.graph.walk_power(1)
     matrix = scipy.sparse.csr_array((step.values(), step.col_indices(), step.crow_indices()), step.shape)
     return [matrix[start:stop, start:stop] for start, stop in itertools.pairwise(data.ptr.tolist())]

@@ -14,27 +14,41 @@ from sizegen import _native, rpe
 from sizegen._graph import Graph
 from sizegen._ops import backends
 from sizegen._ops.attention import attention
-from sizegen.experiments import _machine
+from sizegen.experiments._runner import machine
 
-TOLERANCE = 1e-4  # relative to the largest entry; float32 rounding gives about 1e-6
+__all__ = ["Diagnosis", "diagnose"]
+
+_TOLERANCE = 1e-4  # relative to the largest entry; float32 rounding gives about 1e-6
 _TOKENS = 83  # more than one tile of rows, and a multiple of none
 
-State = Literal[True] | str
+_State = Literal[True] | str
 
 
 @dataclass
 class Diagnosis:
-    """A state is True, or the reason why the part does not work."""
+    """What `diagnose` found, and `sizegen doctor --json` prints.
 
-    backends: dict[str, State] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)  # of each working back end, against float64
-    graph_kernels: dict[str, State] = field(default_factory=dict)
+    Attributes:
+        backends: For each attention back end, True or the reason why it does not work.
+        errors: Of each working back end against float64, relative to the largest entry.
+        graph_kernels: As `backends`, for "cpu" and "cuda".
+        cuda_extension: Whether the CUDA module was built.
+        instruction_set: That of the CPU kernels, or None without them.
+        threads: Torch's, which the CPU kernels share.
+        gpus: The names of the CUDA devices.
+        versions: Of sizegen, Python and the main libraries.
+        healthy: False when a part that should run failed its check.
+    """
+
+    backends: dict[str, _State] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    graph_kernels: dict[str, _State] = field(default_factory=dict)
     cuda_extension: bool = False
     instruction_set: str | None = None
     threads: int = 1
     gpus: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
-    healthy: bool = True  # False when a part that should run failed its check
+    healthy: bool = True
 
 
 def diagnose() -> Diagnosis:
@@ -44,14 +58,14 @@ def diagnose() -> Diagnosis:
         instruction_set=None if _native.why_missing("_attention_cpu") else _native.instruction_set(),
         threads=torch.get_num_threads(),
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
-        versions=dict(_machine.versions()),
+        versions=dict(machine.versions()),
     )
 
-    def state(reason: str | None, measure_error: Callable[[], float]) -> tuple[State, float | None]:
+    def state(reason: str | None, measure_error: Callable[[], float]) -> tuple[_State, float | None]:
         if reason is not None:
             return reason, None
         try:
-            if (error := measure_error()) <= TOLERANCE:
+            if (error := measure_error()) <= _TOLERANCE:
                 return True, error
             reason = f"its results are wrong, by {error:.1e} of their size"
         except Exception as failure:

@@ -1,4 +1,4 @@
-"""The `sizegen` command. Each module here is one command, which imports what it runs only when called."""
+"""The `sizegen` command. Each command imports what it runs only when called, so that --help loads little."""
 
 from sizegen._cli.app import main
 

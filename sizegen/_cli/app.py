@@ -8,18 +8,13 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from sizegen._cli import experiments
 from sizegen._cli.doctor import doctor
 from sizegen._cli.info import info
 from sizegen._cli.length import length
 from sizegen._cli.output import complain
-from sizegen._cli.plot import plot
-from sizegen._cli.rank import rank
-from sizegen._cli.stability import stability
-from sizegen._cli.sweep import sweep
-from sizegen._cli.transfer import transfer
-from sizegen._cli.worst_case import vary, worst_case
 
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
 class _OneLineErrors(TyperGroup):
@@ -34,7 +29,7 @@ class _OneLineErrors(TyperGroup):
             if os.environ.get("SIZEGEN_TRACEBACK"):
                 raise
             complain("; ".join([_describe(error), *getattr(error, "__notes__", [])]))
-            raise typer.Exit(INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1) from None
+            raise typer.Exit(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
 def _describe(error: BaseException) -> str:
@@ -55,15 +50,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(sweep)
-app.command()(worst_case)
-app.command()(vary)
-app.command()(stability)
-app.command()(transfer)
-app.command()(rank)
-app.command()(plot)
+app.command()(experiments.sweep)
+app.command()(experiments.worst_case)
+app.command()(experiments.vary)
+app.command()(experiments.stability)
+app.command()(experiments.transfer)
+app.command()(experiments.rank)
+app.command()(experiments.plot)
 app.command()(info)
 app.command()(doctor)
+length.command()(experiments.plateau)
 app.add_typer(length)
 
 

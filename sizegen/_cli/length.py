@@ -1,67 +1,99 @@
 """`sizegen length ...`: how long training inputs must be."""
 
-from json import dumps
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from sizegen._cli import options
-from sizegen._cli.output import say
+from sizegen._cli.options import Json, grouped
+from sizegen._cli.output import say, show_json
 
 if TYPE_CHECKING:
     from automata.fa.dfa import DFA
 
-    from sizegen.experiments import Result
-    from sizegen.theory.languages import Comparison, DFAs, OneLayer, Program, TwoLayer
+    from sizegen.theory.languages import Comparison, DFAs, Limits, OneLayer, Program, TwoLayer
 
 length = Typer(name="length", help="How long training inputs must be.", rich_markup_mode=None)
 
 _LANGUAGE = "regex:..., crasp:... or cfg:..."
 _CLASSES = "dfa, one-layer or two-layer."
-_SECONDS, _STATES = 10.0, 500_000  # those of `Limits`, which is too slow to import for --help
 
 Language = Annotated[str, Argument(metavar="LANGUAGE", help=_LANGUAGE)]
 Alphabet = Annotated[str, Option(metavar="LETTERS", help="The letters that words are made of.")]
-Seconds = Annotated[float, Option(help="A search stops after this long.")]
-MaxStates = Annotated[int, Option(metavar="N", help="A search stops after storing this many states.")]
 MaxLength = Annotated[int | None, Option(metavar="N", help="A search stops at words of this length.")]
-States = Annotated[int | None, Option(metavar="N", help="The most states of a DFA.")]
-Precision = Annotated[int | None, Option(metavar="T", help="The largest integer in a C-RASP program.")]
-Heads = Annotated[
-    int | None, Option(metavar="K", help="The most heads of a two-layer program.  [default: 1]")
-]
+
+
+@dataclass(frozen=True)
+class Search:
+    """Its defaults are those of `Limits`, which is too slow to import for --help."""
+
+    seconds: Annotated[float, Option(metavar="X", help="A search stops after this long.")] = 10.0
+    max_states: Annotated[int, Option(metavar="N", help="A search stops at this many states.")] = 500_000
+
+    def limits(self) -> "Limits":
+        from sizegen.theory.languages import Limits
+
+        return Limits(self.seconds, self.max_states)
+
+
+@dataclass(frozen=True)
+class ClassSize:
+    states: Annotated[int | None, Option(metavar="N", help="The most states of a DFA.")] = None
+    precision: Annotated[int | None, Option(metavar="T", help="The largest integer in a program.")] = None
+    heads: Annotated[
+        int | None, Option(metavar="K", help="The most heads of a two-layer program.  [default: 1]")
+    ] = None
+
+    def build(self, kind: str, alphabet: str) -> "DFAs | OneLayer | TwoLayer":
+        from sizegen.theory import languages
+
+        takes = {"dfa": ["states"], "one-layer": ["precision"], "two-layer": ["precision", "heads"]}
+        if kind not in takes:
+            raise ValueError(f"the class must be one of {', '.join(takes)}, got {kind!r}")
+        for option, value in vars(self).items():
+            if value is not None and option not in takes[kind]:
+                raise ValueError(f"--{option} does not apply to {kind}")
+        if kind == "dfa":
+            return languages.DFAs(self.states, alphabet)
+        if self.precision is None:
+            raise ValueError(f"{kind} needs --precision")
+        if kind == "one-layer":
+            return languages.OneLayer(self.precision, alphabet)
+        return languages.TwoLayer(self.precision, 1 if self.heads is None else self.heads, alphabet)
 
 
 @length.command()
+@grouped
 def compare(
+    *,
     first: Annotated[str, Argument(metavar="A", help=_LANGUAGE)],
     second: Annotated[str, Argument(metavar="B", help=_LANGUAGE)],
     alphabet: Alphabet = "ab",
     max_length: MaxLength = None,
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
     """Find a shortest word that tells two languages apart."""
     from sizegen.theory import languages
 
-    limits = languages.Limits(seconds, max_states)
+    limits = search.limits()
     found = languages.compare(first, second, alphabet, max_length=max_length, limits=limits)
     _show(json, found._asdict(), _verdict(found, "A", "B"))
 
 
 @length.command()
+@grouped
 def identify(
+    *,
     language: Language,
     alphabet: Alphabet = "ab",
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
-    """Find the training length that identifies a regular language."""
+    """Find the training length that identifies a language."""
     from sizegen.theory import languages
 
-    found = languages.identify(language, alphabet, limits=languages.Limits(seconds, max_states))
+    found = languages.identify(language, alphabet, limits=search.limits())
     _show(
         json,
         found._asdict(),
@@ -71,23 +103,22 @@ def identify(
 
 
 @length.command()
+@grouped
 def learn(
+    *,
     language: Language,
     up_to: Annotated[int, Option("--length", metavar="N", help="Train on all words up to this length.")],
     kind: Annotated[str, Option("--class", metavar="CLASS", help=_CLASSES)] = "dfa",
-    states: States = None,
-    precision: Precision = None,
-    heads: Heads = None,
+    size: ClassSize,
     alphabet: Alphabet = "ab",
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
-    """Run the Minimum-Complexity Interpolator, and test what it learns."""
+    """Learn a language with the Minimum-Complexity Interpolator."""
     from sizegen.theory import languages
 
-    limits = languages.Limits(seconds, max_states)
-    learned = _class(kind, states, precision, heads, alphabet).interpolate(language, up_to, limits=limits)
+    limits = search.limits()
+    learned = size.build(kind, alphabet).interpolate(language, up_to, limits=limits)
     if learned is None:
         return _show(json, {"learned": None}, "No member of the class fits the labels.")
     found = languages.compare(language, learned, alphabet, empty_word=kind == "dfa", limits=limits)
@@ -101,23 +132,20 @@ def learn(
 
 
 @length.command()
+@grouped
 def complexity(
+    *,
     kind: Annotated[str, Argument(metavar="CLASS", help=_CLASSES)],
-    states: States = None,
-    precision: Precision = None,
-    heads: Heads = None,
+    size: ClassSize,
     alphabet: Alphabet = "ab",
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
-    """Compute the length that tells all of a class's languages apart."""
-    from sizegen.theory import languages
-
-    if kind == "dfa" and states is None:
+    """Find the length that tells a class's languages apart."""
+    if kind == "dfa" and size.states is None:
         raise ValueError("dfa needs --states")
-    limits = languages.Limits(seconds, max_states)
-    found = _class(kind, states, precision, heads, alphabet).length_complexity(limits=limits)
+    limits = search.limits()
+    found = size.build(kind, alphabet).length_complexity(limits=limits)
     some, why = ("", "") if found.exact else ("at least ", f" ({found.reason})")
     _show(
         json,
@@ -128,20 +156,21 @@ def complexity(
 
 
 @length.command()
+@grouped
 def program(
+    *,
     text: Annotated[str, Argument(metavar="PROGRAM", help="C-RASP, such as '#a == #b'.")],
     words: Annotated[list[str] | None, Argument(metavar="[WORD]...", help="Words to run it on.")] = None,
     temporal: Annotated[bool, Option("--temporal", help="Translate it to past temporal logic.")] = False,
     dfa: Annotated[bool, Option("--dfa", help="Translate it to a minimal DFA.")] = False,
     alphabet: Alphabet = "ab",
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
     """Measure, run and translate a C-RASP program."""
     from sizegen.theory import languages
 
-    parsed, limits = languages.Program(text.removeprefix("crasp:")), languages.Limits(seconds, max_states)
+    parsed, limits = languages.Program(text.removeprefix("crasp:")), search.limits()
     facts, lines = _measures(parsed)
     facts["accepts"] = dict(zip(words or [], parsed.evaluate(words or []).tolist(), strict=True))
     lines += [f"{word!r}: {'accepted' if yes else 'rejected'}" for word, yes in facts["accepts"].items()]
@@ -155,17 +184,18 @@ def program(
 
 
 @length.command()
+@grouped
 def diophantine(
+    *,
     equation: Annotated[str, Argument(metavar="EQUATION", help="Such as 'x*y = x + y + 1'.")],
     max_length: MaxLength = None,
-    seconds: Seconds = _SECONDS,
-    max_states: MaxStates = _STATES,
-    json: options.Json = False,
+    search: Search,
+    json: Json = False,
 ) -> None:
-    """Encode an equation as a C-RASP program, and search for a word."""
+    """Solve an equation by encoding it as a C-RASP program."""
     from sizegen.theory import languages
 
-    encoded, limits = languages.diophantine_program(equation), languages.Limits(seconds, max_states)
+    encoded, limits = languages.diophantine_program(equation), search.limits()
     found = languages.compare(encoded, "crasp:false", encoded.letters, max_length=max_length, limits=limits)
     facts, lines = _measures(encoded)
     facts |= {"program": encoded.text, "alphabet": encoded.letters, "solution": None, **found._asdict()}
@@ -176,55 +206,6 @@ def diophantine(
     else:
         lines.append("There is no solution." if found.verdict == "equivalent" else _verdict(found, "", ""))
     _show(json, facts, *encoded.text.splitlines(), *lines)
-
-
-@length.command()
-@options.experiment
-def plateau(
-    run: options.Run,
-    task: Annotated[str, Argument(metavar="[TASK]", help="simple, modp or kgram.")] = "simple",
-    difficulties: Annotated[
-        str | None, Option(metavar="D,D,...", help="The task's omega, p or k.  [default: 2,4,8; kgram 1,2,3]")
-    ] = None,
-    sizes: Annotated[
-        str | None, Option(metavar="N,N,...", help="Training lengths.  [default: 8,16,32,64]")
-    ] = None,
-    test_length: Annotated[int, Option(metavar="N", help="The longest test length.")] = 2048,
-    runs: options.Runs = 2,
-    train_steps: Annotated[int, Option(metavar="N", help="Optimiser steps for each model.")] = 800,
-) -> "Result":
-    """Train on short sequences, and measure the loss on long ones."""
-    from sizegen import experiments
-
-    return experiments.plateau(
-        task,
-        difficulties=options.integers("--difficulties", difficulties),
-        sizes=options.integers("--sizes", sizes),
-        test_length=test_length,
-        runs=runs,
-        train_steps=train_steps,
-        **run.options(),
-    )
-
-
-def _class(
-    kind: str, states: int | None, precision: int | None, heads: int | None, alphabet: str
-) -> "DFAs | OneLayer | TwoLayer":
-    from sizegen.theory import languages
-
-    takes = {"dfa": ["--states"], "one-layer": ["--precision"], "two-layer": ["--precision", "--heads"]}
-    if kind not in takes:
-        raise ValueError(f"the class must be one of {', '.join(takes)}, got {kind!r}")
-    for option, value in {"--states": states, "--precision": precision, "--heads": heads}.items():
-        if value is not None and option not in takes[kind]:
-            raise ValueError(f"{option} does not apply to {kind}")
-    if kind == "dfa":
-        return languages.DFAs(states, alphabet)
-    if precision is None:
-        raise ValueError(f"{kind} needs --precision")
-    if kind == "one-layer":
-        return languages.OneLayer(precision, alphabet)
-    return languages.TwoLayer(precision, 1 if heads is None else heads, alphabet)
 
 
 def _verdict(found: "Comparison", first: str, second: str) -> str:
@@ -262,7 +243,7 @@ def _dfa(dfa: "DFA", alphabet: str) -> tuple[dict[str, Any], list[str]]:
 
 def _show(as_json: bool, facts: dict[str, Any], *lines: str) -> None:
     if as_json:
-        print(dumps(facts, indent=2))
+        show_json(facts)
     else:
         for line in lines:
             say(line)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,30 +15,45 @@ from sizegen._graph import Graph
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokens:
-    """A sample of a domain, or a quadrature rule for it. Tensors are float32."""
+    """A sample of a domain, or a quadrature rule for it. Tensors are float32, and `len` gives n.
 
-    features: Tensor  # (n, f), in the unit ball
-    points: Tensor | None = None  # (n, c): coordinates, or a graphon's latent positions
+    Attributes:
+        features: `(n, f)`, in the unit ball.
+        points: `(n, c)`: coordinates, or a graphon's latent positions.
+        graph: The edges among a sample's tokens.
+        weights: `(n,)`: a rule's masses, which sum to 1.
+    """
+
+    features: Tensor
+    points: Tensor | None = None
     graph: Graph | None = None
-    weights: Tensor | None = None  # (n,): a rule's masses, which sum to 1
-    affinity: Tensor | None = None  # (n, n): W at a graphon rule's nodes, which have no graph
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.features)
 
-    def to(self, device: torch.device | str) -> "Tokens":
+    def to(self, device: torch.device | str) -> Self:
+        """These tokens on `device`."""
         parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
         return dataclasses.replace(self, **parts)
 
 
 class Domain(ABC):
-    """A probability space of tokens. A subclass sets `name` and `num_features`, and defines `sample`."""
+    """A probability space of tokens. A subclass sets `name` and `num_features`, and defines `sample`.
+
+    Attributes:
+        name: For titles and folder names.
+        num_features: The f of its tokens.
+        dimension: The intrinsic one, which is the D of the bound; None where it is unknown.
+        encodings: The values of `rpe` that its tokens support, the default first.
+        notes: What was dropped or assumed in reading its file.
+    """
 
     name: str
     num_features: int
-    dimension: int | None = None  # intrinsic: the D of the bound, where it is known
-    encodings: tuple[str, ...] = ("distance", "none")  # those that its tokens support, the default first
-    notes: tuple[str, ...] = ()  # what the user should know of how it was read
+    dimension: int | None = None
+    encodings: tuple[str, ...] = ("distance", "none")
+    notes: tuple[str, ...] = ()
 
     @abstractmethod
     def sample(self, n: int, generator: torch.Generator) -> Tokens:
@@ -51,7 +66,7 @@ class Domain(ABC):
         """
         return None
 
-    def expected_edges(self, n: int) -> float:
+    def _expected_edges(self, n: int) -> float:
         """Non-zeros in the adjacency matrix of a sample, on average."""
         return 0.0
 

@@ -24,38 +24,38 @@ class Cube(Domain):
     """
 
     def __init__(self, dimension: int = 2, *, thinning: int = 0, correlation: float = 0.0) -> None:
-        self.axes, self.thinning = operator.index(dimension), operator.index(thinning)
-        if not 1 <= self.axes <= _MOST_DIMENSIONS:
+        self._axes, self._thinning = operator.index(dimension), operator.index(thinning)
+        if not 1 <= self._axes <= _MOST_DIMENSIONS:
             raise ValueError(f"dimension must lie between 1 and {_MOST_DIMENSIONS}, got {dimension}")
-        if self.thinning < 0:
+        if self._thinning < 0:
             raise ValueError(f"thinning must be at least 0, got {thinning}")
         if not 0 <= correlation < 1:
             raise ValueError(f"correlation must lie in [0, 1), got {correlation}")
-        self.name, self.num_features, self.correlation = "cube", self.axes + 1, float(correlation)
+        self.name, self.num_features, self._correlation = "cube", self._axes + 1, float(correlation)
         # The bound holds with the exponent of the thinnest ball, and for independent draws only.
-        self.dimension = None if correlation else self.axes + self.thinning
+        self.dimension = None if correlation else self._axes + self._thinning
 
     def sample(self, n: int, generator: torch.Generator) -> Tokens:
-        normal = torch.randn(n, self.axes, generator=generator, device=generator.device, dtype=torch.float64)
-        if self.correlation:
-            normal[1:] *= math.sqrt(1 - self.correlation**2)
-            chain = signal.lfilter([1], [1, -self.correlation], normal.cpu().numpy(), axis=0)
+        normal = torch.randn(n, self._axes, generator=generator, device=generator.device, dtype=torch.float64)
+        if self._correlation:
+            normal[1:] *= math.sqrt(1 - self._correlation**2)
+            chain = signal.lfilter([1], [1, -self._correlation], normal.cpu().numpy(), axis=0)
             normal = torch.from_numpy(chain).to(generator.device)
         unit = torch.special.ndtr(normal)
-        unit[:, 0] **= 1 / (1 + self.thinning)
+        unit[:, 0] **= 1 / (1 + self._thinning)
         return self._tokens(unit)
 
     def quadrature(self, size: int) -> Tokens:
         """Sobol' points, weighted by the density, so that they also cover where it is thin."""
-        engine = torch.quasirandom.SobolEngine(self.axes, scramble=True, seed=0)
+        engine = torch.quasirandom.SobolEngine(self._axes, scramble=True, seed=0)
         unit = engine.draw_base2(max(size, 2).bit_length() - 1).double()
-        masses = (unit[:, 0] / unit[:, 0].max()) ** self.thinning
+        masses = (unit[:, 0] / unit[:, 0].max()) ** self._thinning
         return self._tokens(unit, (masses / masses.sum()).float())
 
     def settings(self) -> dict[str, Any]:
-        shape = {"dimension": self.axes, "thinning": self.thinning, "correlation": self.correlation}
+        shape = {"dimension": self._axes, "thinning": self._thinning, "correlation": self._correlation}
         return {"name": self.name, **shape}
 
     def _tokens(self, unit: Tensor, weights: Tensor | None = None) -> Tokens:
-        points = ((2 * unit - 1) / math.sqrt(self.axes)).float()
+        points = ((2 * unit - 1) / math.sqrt(self._axes)).float()
         return Tokens(lift(points), points, weights=weights)

@@ -4,10 +4,12 @@ Sampling skips from edge to edge by geometric gaps (Batagelj and Brandes, 2005),
 so it never visits all n^2 pairs of a sparse graph.
 """
 
+import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,6 +23,13 @@ from sizegen.domains._base import Domain, Tokens, digest, lift, uniform
 _CHUNK = 1 << 20  # candidate edges drawn at once
 _MOST_NODES = 1024  # of a rule, whose affinity is a dense matrix
 _PROBE_NODES = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class GraphonRule(Tokens):
+    """A rule's nodes have no graph, but the `(n, n)` values of W."""
+
+    affinity: Tensor
 
 
 class Graphon(Domain):
@@ -46,7 +55,7 @@ class Graphon(Domain):
             raise ValueError(f"alpha must lie in [0, 1], got {alpha}")
         if not 0 < peak <= 1:
             raise ValueError(f"peak must lie in (0, 1], got {peak}")
-        self.function, self.alpha, self.peak, self.name = function, float(alpha), float(peak), name
+        self._function, self._alpha, self._peak, self.name = function, float(alpha), float(peak), name
         nodes, masses = self._rule(_PROBE_NODES)
         affinity = self._evaluate(nodes[:, None], nodes)
         if not torch.allclose(affinity, affinity.T):
@@ -62,20 +71,27 @@ class Graphon(Domain):
         # One dimension needs far fewer nodes than the two of a surface, for the same spacing.
         nodes, masses = self._rule(min(8 * math.isqrt(size), size, _MOST_NODES))
         affinity = self._evaluate(nodes[:, None], nodes).float()
-        return Tokens(self._features(nodes), nodes[:, None].float(), None, masses.float(), affinity)
+        return GraphonRule(
+            self._features(nodes), nodes[:, None].float(), weights=masses.float(), affinity=affinity
+        )
 
-    def expected_edges(self, n: int) -> float:
+    def _expected_edges(self, n: int) -> float:
         return n * (n - 1) * self._sparsity(n) * self._density
 
     def settings(self) -> dict[str, Any]:
-        return {"name": self.name, "alpha": self.alpha, "peak": self.peak, "digest": self._digest}
+        return {"name": self.name, "alpha": self._alpha, "peak": self._peak, "digest": self._digest}
+
+    def _with_alpha(self, alpha: float) -> Self:
+        other = copy.copy(self)
+        other._alpha = alpha
+        return other
 
     def _sample_at(self, latent: Tensor, generator: torch.Generator) -> Tokens:
         graph = _graph(self._edges(latent, generator), len(latent), generator.device)
         return Tokens(self._features(latent), latent[:, None].float(), graph)
 
     def _sparsity(self, n: int) -> float:
-        return max(n, 1) ** (self.alpha - 1)
+        return max(n, 1) ** (self._alpha - 1)
 
     def _rule(self, count: int) -> tuple[Tensor, Tensor]:
         nodes, masses = map(torch.from_numpy, roots_legendre(count))
@@ -86,15 +102,15 @@ class Graphon(Domain):
 
     def _evaluate(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = torch.broadcast_tensors(x, y)
-        values = torch.as_tensor(self.function(x, y), dtype=x.dtype, device=x.device).expand(x.shape)
-        if not ((values >= 0) & (values <= self.peak * (1 + 1e-6))).all():
+        values = torch.as_tensor(self._function(x, y), dtype=x.dtype, device=x.device).expand(x.shape)
+        if not ((values >= 0) & (values <= self._peak * (1 + 1e-6))).all():
             found = f"{values.min():g} to {values.max():g}"
-            raise ValueError(f"the graphon's values must lie in [0, {self.peak:g}], found {found}")
+            raise ValueError(f"the graphon's values must lie in [0, {self._peak:g}], found {found}")
         return values
 
     def _edges(self, latent: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
-        for pairs in _pairs_within(len(latent), self._sparsity(len(latent)) * self.peak, generator):
-            yield pairs[:, self.peak * uniform(generator, pairs.shape[1]) < self._evaluate(*latent[pairs])]
+        for pairs in _pairs_within(len(latent), self._sparsity(len(latent)) * self._peak, generator):
+            yield pairs[:, self._peak * uniform(generator, pairs.shape[1]) < self._evaluate(*latent[pairs])]
 
 
 class BlockModel(Graphon):
@@ -117,28 +133,28 @@ class BlockModel(Graphon):
         shares = np.ones(len(matrix)) if proportions is None else np.array(proportions, dtype=np.float64)
         if shares.shape != (len(matrix),) or not (np.isfinite(shares) & (shares > 0)).all():
             raise ValueError(f"proportions must be {len(matrix)} positive numbers, one for each block")
-        self.probabilities = torch.from_numpy(matrix)
-        self.proportions = torch.from_numpy(shares / shares.sum())
+        self._probabilities = torch.from_numpy(matrix)
+        self._proportions = torch.from_numpy(shares / shares.sum())
         self.num_features = len(matrix)
         super().__init__(self._affinity, alpha=alpha, name=name)
 
     def settings(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "alpha": self.alpha,
-            "probabilities": self.probabilities.tolist(),
-            "proportions": self.proportions.tolist(),
+            "alpha": self._alpha,
+            "probabilities": self._probabilities.tolist(),
+            "proportions": self._proportions.tolist(),
         }
 
     def _blocks(self, latent: Tensor) -> Tensor:
-        bounds = self.proportions.cumsum(0)[:-1].to(latent.device)
+        bounds = self._proportions.cumsum(0)[:-1].to(latent.device)
         return torch.bucketize(latent.contiguous(), bounds, right=True)
 
     def _affinity(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.probabilities.to(x.device)[self._blocks(x), self._blocks(y)]
+        return self._probabilities.to(x.device)[self._blocks(x), self._blocks(y)]
 
     def _rule(self, count: int) -> tuple[Tensor, Tensor]:
-        return self.proportions.cumsum(0) - self.proportions / 2, self.proportions
+        return self._proportions.cumsum(0) - self._proportions / 2, self._proportions
 
     def _features(self, latent: Tensor) -> Tensor:
         return torch.eye(self.num_features, device=latent.device)[self._blocks(latent)]
@@ -147,7 +163,7 @@ class BlockModel(Graphon):
         """Each pair of blocks at its own rate, so no candidate is wasted however uneven the rates."""
         blocks = self._blocks(latent)
         members = [(blocks == block).nonzero()[:, 0] for block in range(self.num_features)]
-        rates = (self._sparsity(len(latent)) * self.probabilities).tolist()
+        rates = (self._sparsity(len(latent)) * self._probabilities).tolist()
         for a, b in itertools.combinations_with_replacement(range(self.num_features), 2):
             rows, columns = members[a], members[b]
             if a == b:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sizegen._graph import Graph
-from sizegen.domains import _subgraphs
 from sizegen.domains._base import Domain, Tokens, digest, lift
+from sizegen.domains._subgraphs import induced_subgraph
+from sizegen.io._edges import to_matrix
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
@@ -27,7 +28,7 @@ class LargeGraph(Domain):
             raise ValueError(f"{name}: the graph has no nodes")
         self.name = name
         self._graph = graph.to("cpu")
-        self._matrix = _subgraphs.to_matrix(self._graph)
+        self._matrix = to_matrix(self._graph)
         edges, n = self._graph._adjacency, graph.num_nodes
         structure = (self._matrix.data, edges.out_nodes.numpy(), edges.out_starts.numpy())
         if features is None:
@@ -48,14 +49,14 @@ class LargeGraph(Domain):
     def sample(self, n: int, generator: torch.Generator) -> Tokens:
         device = generator.device
         nodes = torch.randint(len(self), (n,), generator=generator, device=device).cpu()
-        graph = _subgraphs.induced(self._matrix, nodes, self._graph.directed, device)
+        graph = induced_subgraph(self._matrix, nodes, self._graph.directed, device)
         return Tokens(self._features[nodes].to(device), graph=graph)
 
     def quadrature(self, size: int) -> Tokens:
         """The whole graph, whatever `size` is."""
         return Tokens(self._features, graph=self._graph)
 
-    def expected_edges(self, n: int) -> float:
+    def _expected_edges(self, n: int) -> float:
         return self._matrix.nnz * (n / len(self)) ** 2
 
     def settings(self) -> dict[str, Any]:

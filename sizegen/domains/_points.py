@@ -1,8 +1,4 @@
-"""A user's own geometry: a triangle mesh or a point cloud.
-
-Both are centred and scaled to the unit ball. `normalise=False` keeps `tokens.points` in the given coordinates,
-for a model that was trained on those.
-"""
+"""A user's own geometry: a triangle mesh or a point cloud."""
 
 from typing import Any
 
@@ -17,7 +13,11 @@ _PIECES_PER_TOKEN = 32  # of a mesh, before they are merged into a rule
 
 
 class MeshSurface(Domain):
-    """The surface of a triangle mesh, sampled by area. `vertices` is (V, 3) and `faces` is (F, 3)."""
+    """The surface of a triangle mesh, sampled by area. `vertices` is (V, 3) and `faces` is (F, 3).
+
+    It is centred and scaled to the unit ball. `normalise=False` keeps the given coordinates, for a model that
+    was trained on those.
+    """
 
     num_features = 4
     dimension = 2
@@ -62,6 +62,7 @@ class PointSet(Domain):
     """The uniform measure on the rows of `points`, (N, c). Samples are drawn with replacement.
 
     `dimension` is the intrinsic one. It defaults to c, for which the bound is valid but may be loose.
+    `normalise` is as in `MeshSurface`.
     """
 
     def __init__(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sizegen import io
 from sizegen.domains._base import Domain
 from sizegen.domains._graphons import BlockModel, Graphon
 from sizegen.domains._large_graph import LargeGraph
@@ -58,8 +59,6 @@ def load(
 
 
 def _read(path: Path, **options: Any) -> Domain:
-    from sizegen import io
-
     if not path.exists():
         raise io.FileError(f"{path}: no such file or built-in domain ({', '.join([*_SHAPES, *_GRAPHONS])})")
     content = io.read(path, **options)

@@ -9,22 +9,18 @@ from torch import Tensor
 
 from sizegen._graph import Graph
 from sizegen.domains._base import Tokens
+from sizegen.io._edges import to_matrix
 
 
-def to_matrix(graph: Graph) -> sparse.csr_array:
-    """The adjacency matrix: float64 weights, or int8 ones for an unweighted graph."""
-    edges, n = graph.to("cpu")._adjacency, graph.num_nodes
-    values = edges.weight.numpy() if len(edges.weight) else np.ones(len(edges.out_nodes), dtype=np.int8)
-    return sparse.csr_array((values, edges.out_nodes.numpy(), edges.out_starts.numpy()), shape=(n, n))
-
-
-def induced(matrix: sparse.csr_array, nodes: Tensor, directed: bool, device: torch.device | str) -> Graph:
+def induced_subgraph(
+    matrix: sparse.csr_array, nodes: Tensor, directed: bool, device: torch.device | str
+) -> Graph:
     """The graph on `nodes`, which may repeat, of a matrix from `to_matrix`."""
     chosen = nodes.cpu().numpy()
     return _from_matrix(matrix[chosen][:, chosen].tocoo(), directed, device)
 
 
-def join(samples: Sequence[Tokens]) -> Tokens:
+def join_samples(samples: Sequence[Tokens]) -> Tokens:
     """The samples one after another, with no edges between them: the tokens of a ragged batch."""
     if len(samples) == 1:
         return samples[0]

@@ -54,13 +54,13 @@ class Torus(Domain):
     def __init__(self, tube: float = 0.3) -> None:
         if not 0 < tube < 0.5:
             raise ValueError(f"tube must lie between 0 and 0.5, got {tube}")
-        self.tube = float(tube)
+        self._tube = float(tube)
 
     def sample(self, n: int, generator: torch.Generator) -> Tokens:
         # Area is in proportion to the distance from the axis. Moving a rejected draw to the opposite side
         # of the tube gives that density exactly, and wastes no draws.
         angle = 2 * math.pi * uniform(generator, n)
-        rejected = 2 * (1 - self.tube) * uniform(generator, n) > self._profile(angle)[0]
+        rejected = 2 * (1 - self._tube) * uniform(generator, n) > self._profile(angle)[0]
         return _revolve(*self._profile(torch.where(rejected, angle + math.pi, angle)), uniform(generator, n))
 
     def quadrature(self, size: int) -> Tokens:
@@ -69,7 +69,7 @@ class Torus(Domain):
         return _product_rule(radius, height, masses=radius)
 
     def settings(self) -> dict[str, Any]:
-        return {"name": self.name, "tube": self.tube}
+        return {"name": self.name, "tube": self._tube}
 
     def _profile(self, angle: Tensor) -> tuple[Tensor, Tensor]:
-        return 1 - self.tube + self.tube * angle.cos(), self.tube * angle.sin()
+        return 1 - self._tube + self._tube * angle.cos(), self._tube * angle.sin()

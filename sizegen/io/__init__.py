@@ -1,8 +1,8 @@
 """Read meshes, point clouds, graphs and TU folders; docs/files.md gives the formats and limits."""
 
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
+from sizegen.io._describe import describe
 from sizegen.io._errors import FileError
 from sizegen.io._read import read
-from sizegen.io._tu import read_tu
 
-__all__ = ["FileError", "GraphCollection", "GraphFile", "Mesh", "PointCloud", "read", "read_tu"]
+__all__ = ["FileError", "GraphCollection", "GraphFile", "Mesh", "PointCloud", "describe", "read"]

@@ -8,8 +8,8 @@ import numpy as np
 from sizegen.io._cells import is_number, role
 from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph, number_nodes
-from sizegen.io._errors import quoted
 from sizegen.io._layout import Layout, header_or_data
+from sizegen.io._messages import quoted
 from sizegen.io._options import Options
 from sizegen.io._source import Source
 from sizegen.io._table import CellType, NameAmongIds, TableReader

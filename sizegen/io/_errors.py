@@ -6,24 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sizegen.io._messages import printable
+
 
 class FileError(ValueError):
     """A file cannot be read. The message is one line that names the file and the cause."""
-
-
-def printable(text: str) -> str:
-    """Spell out line breaks and control codes, which would otherwise act on a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def quoted(text: object) -> str:
-    """A short excerpt of the user's text, for a message."""
-    text = str(text)
-    return f"'{printable(text[:60])}{'...' if len(text) > 60 else ''}'"
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 @contextmanager

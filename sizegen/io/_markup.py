@@ -7,7 +7,8 @@ import numpy as np
 
 from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph
-from sizegen.io._errors import counted, parsing, quoted
+from sizegen.io._errors import parsing
+from sizegen.io._messages import counted, quoted
 from sizegen.io._options import Options
 from sizegen.io._source import MAX_DOCUMENT_BYTES, Source
 

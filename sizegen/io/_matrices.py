@@ -8,11 +8,14 @@ import zipfile
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
+from scipy.sparse import coo_array, load_npz
 
 from sizegen.io._contents import GraphFile, PointCloud
 from sizegen.io._edges import build_graph, number_nodes
 from sizegen.io._edges_or_points import edges_or_points
-from sizegen.io._errors import counted, parsing, quoted
+from sizegen.io._errors import parsing
+from sizegen.io._messages import counted, quoted
 from sizegen.io._options import Options
 from sizegen.io._points import point_cloud
 from sizegen.io._source import MAX_BYTES, MAX_DECLARED_NODES, MIB, Source
@@ -102,8 +105,6 @@ def _require_square(shape: Any, subject: str) -> None:
 
 
 def read_npz(source: Source, options: Options) -> GraphFile:
-    from scipy.sparse import load_npz
-
     with source.binary() as stream:
         with parsing("NPZ, or truncated"):
             archive = zipfile.ZipFile(stream)
@@ -133,8 +134,6 @@ def read_npz(source: Source, options: Options) -> GraphFile:
 def _from_adjacency(
     matrix: Any, options: Options, notes: list[str], first_id: int, is_triangle: bool = False
 ) -> GraphFile:
-    from scipy.sparse import coo_array
-
     with parsing("as a matrix"):
         entries = coo_array(matrix)
     if options.weighted and entries.dtype.kind not in "biuf":
@@ -163,15 +162,11 @@ def _from_adjacency(
 
 
 def _is_symmetric(ends: np.ndarray, weights: np.ndarray, num_nodes: int) -> bool:
-    from scipy.sparse import coo_array
-
     matrix = coo_array((weights, tuple(ends)), shape=(num_nodes, num_nodes)).tocsr()
     return bool((matrix != matrix.T).nnz == 0)
 
 
 def _check_array_header(stream: IO[bytes], size: int) -> None:
-    from numpy.lib import format as npy
-
     is_first_version = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(stream)
     if dtype.hasobject:

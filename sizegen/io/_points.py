@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from sizegen.io._cells import is_missing, is_number, role
 from sizegen.io._contents import PointCloud
-from sizegen.io._errors import counted
 from sizegen.io._layout import Layout
+from sizegen.io._messages import counted
 from sizegen.io._source import Source
 from sizegen.io._surface import require_finite
 from sizegen.io._table import TableReader

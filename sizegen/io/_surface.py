@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sizegen.io._contents import Mesh, PointCloud
-from sizegen.io._errors import counted
+from sizegen.io._messages import counted
 
 # Ear clipping takes time quadratic in the corners.
 MAX_CONCAVE_CORNERS = 2000

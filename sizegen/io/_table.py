@@ -24,8 +24,8 @@ from sizegen.io._cells import (
     to_float,
     used_width,
 )
-from sizegen.io._errors import counted, quoted
 from sizegen.io._layout import Layout
+from sizegen.io._messages import counted, quoted
 from sizegen.io._source import Source
 
 CellType = Literal["id", "number", "name"]

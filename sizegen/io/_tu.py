@@ -1,6 +1,5 @@
 """A folder in the format of the TU Dortmund graph classification data sets (Morris et al., 2020)."""
 
-import os
 import warnings
 from pathlib import Path
 
@@ -9,21 +8,16 @@ import torch
 
 from sizegen._graph import Graph
 from sizegen.io._contents import GraphCollection
-from sizegen.io._errors import counted, naming, quoted
+from sizegen.io._errors import naming
+from sizegen.io._messages import counted, quoted
 from sizegen.io._source import Source
 
 _PARTS = ("a", "graph_indicator", "graph_labels", "node_labels", "node_attributes")
 _TO_SPACES = str.maketrans(',;"', "   ")
 
 
-def read_tu(folder: str | os.PathLike[str]) -> GraphCollection:
-    """Read a TU data set: NAME_A.txt, NAME_graph_indicator.txt and NAME_graph_labels.txt, and any
-    NAME_node_labels.txt and NAME_node_attributes.txt. The graphs are undirected.
-
-    Raises:
-        FileError: in one line that names the file and the cause.
-    """
-    folder = Path(folder)
+def read_tu(folder: Path) -> GraphCollection:
+    """NAME_A.txt, NAME_graph_indicator.txt and NAME_graph_labels.txt, and any node labels and attributes."""
     with naming(folder):
         paths, notes = _find_parts(folder)
         labels = _read_numbers(paths["graph_labels"], np.int64, width=1)[:, 0]

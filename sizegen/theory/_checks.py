@@ -1,18 +1,18 @@
-"""Argument checks whose errors name the argument."""
+"""The check of a count that has an upper limit too."""
 
-import math
-import numbers
+import operator
+from typing import Any
 
-
-def require_count(name: str, value: int, least: int = 1, most: float = math.inf) -> None:
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    if value > most:
-        raise ValueError(f"{name} must be at most {most:,}, got {value}")
+_MOST = 10**15  # past any machine, but estimates of its cost still fit a float
 
 
-def require_positive(name: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
+def whole_number(name: str, value: Any, least: int = 1, most: float = _MOST) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {number}")
+    return number

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from sizegen.theory._checks import require_count, require_positive
+from sizegen._checks import require_positive
+from sizegen.theory._checks import whole_number
 
 __all__ = ["Bound", "log_covering_number", "rademacher_bounds"]
 
@@ -73,7 +74,7 @@ def rademacher_bounds(
         samples: The number of training sequences.
         input_norm: The largest Euclidean norm of a token.
     """
-    require_count("samples", samples)
+    whole_number("samples", samples)
     require_positive("input_norm", input_norm)
     logits, values = _measure("query_key", query_key), _measure("value", value)
     output = _measure("readout", readout, vector=True)

@@ -34,7 +34,7 @@ def test_sweep_prints_its_table_and_names_its_folder(tmp_path):
     assert {"results.jsonl", "summary.json", "figure.png"} <= set(os.listdir(folder))
     for text in (
         f"{result.mean_error[1]:.2e}",
-        f"Slope: {result.fit}",
+        f"Slope: {result._curve.fit}",
         "its own error",
         "Warning",
         folder.name,
@@ -93,8 +93,10 @@ def test_a_long_title_stays_inside_the_figure():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: record.pop("error"), "damaged records (one has no 'error')"),
-        (lambda record: record.update(error="small"), "damaged records (one has an impossible value)"),
+        (lambda record: record.pop("error"), "the record of n = 16, run = 0 has no 'error'"),
+        (lambda record: record.update(error="small"), "the record of n = 16, run = 0 has an impossible value"),
+        (lambda record: record.update(n=0), "line 2: there is no cell n = 0, run = 0"),
+        (lambda record: record.update(n=8), "line 2: n = 8, run = 0 has other results on line 1"),
     ],
 )
 def test_an_edited_record_is_refused_by_name(tmp_path, edit, message):
@@ -105,9 +107,10 @@ def test_an_edited_record_is_refused_by_name(tmp_path, edit, message):
     found = list(map(json.loads, path.read_text().splitlines()))
     edit(found[1])
     path.write_text("".join(f"{json.dumps(record)}\n" for record in found))
-    for shown in (sizegen("plot", "a"), sizegen(*command)):
+    edited = path.read_text()
+    for shown in (sizegen("plot", "a"), sizegen(*command, "--runs", 2)):
         assert shown.exit_code == 1 and message in shown.stderr
-    assert (tmp_path / "a" / "summary.json").read_text() == summary
+    assert (tmp_path / "a" / "summary.json").read_text() == summary and path.read_text() == edited
 
 
 def test_a_changed_source_file_is_refused(tmp_path):
@@ -145,7 +148,7 @@ def test_reading_flags_are_passed_on(tmp_path, flags, rpe, tokens):
         (["sweep", "--reference-size", str(10**12)], "a smaller reference"),
         (["worst-case", "--restarts", str(10**12)], "fewer restarts"),
         (["stability", "--rpe", "spectral", "--sizes", str(10**7)], "error: alpha = 1.0, n = 10000000 needs"),
-        (["sweep", "--sizes", str(10**400)], "a size must be at most"),
+        (["sweep", "--sizes", str(10**400)], "each of sizes must be at most"),
         (["worst-case", "--ascent-steps", str(10**400)], "ascent_steps must be at most"),
         (["transfer", "--test-samples", str(10**12)], "test_samples must be at most 10,000,000"),
         *(

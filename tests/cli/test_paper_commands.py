@@ -30,9 +30,9 @@ CASES = {
         lambda: experiments.stability("blocks", alpha=[1, 0.7], steps=2, **GIVEN),
     ),
     "transfer": (
-        "transfer blocks-0.5 --rpe walk,none --steps 2 --training-steps 2 --test-samples 4",
+        "transfer blocks-0.5 --rpe walk,none --steps 2 --train-steps 2 --test-samples 4",
         lambda: experiments.transfer(
-            "blocks-0.5", rpe=["walk", "none"], steps=2, training_steps=2, test_samples=4, **GIVEN
+            "blocks-0.5", rpe=["walk", "none"], steps=2, train_steps=2, test_samples=4, **GIVEN
         ),
     ),
 }
@@ -56,25 +56,28 @@ def test_a_command_is_its_python_call_and_plot_redraws_it(name, tmp_path):
     (tmp_path / "b").mkdir()
     shutil.copy(tmp_path / "a" / "results.jsonl", tmp_path / "b")
     redrawn = sizegen("plot", "b")
-    assert redrawn.exit_code == 0 and result.report().title in redrawn.stdout
+    assert redrawn.exit_code == 0 and result._report().title in redrawn.stdout
     assert (tmp_path / "a" / "figure.png").read_bytes() == (tmp_path / "b" / "figure.png").read_bytes()
 
     # A folder that was interrupted after any one cell still has a report and a figure.
     for record in (result.records[0], result.records[-1]):
         partial = type(result)([record])
-        assert json.loads(partial.to_json())["warnings"] and str(partial) and partial.figure().axes
+        assert json.loads(partial._to_json())["warnings"] and str(partial) and partial.figure().axes
 
 
-@pytest.mark.parametrize("command", ["worst-case", "vary", "stability", "transfer"])
+@pytest.mark.parametrize(
+    "command", ["sweep", "worst-case", "vary depth", "stability", "transfer", "rank", "length plateau"]
+)
 def test_a_command_has_the_defaults_of_its_function(command, monkeypatch):
-    function, passed = getattr(experiments, command.replace("-", "_")), {}
+    name = command.removeprefix("length ").split()[0].replace("-", "_")
+    function, passed = getattr(experiments, name), {}
 
     def record_arguments(*arguments, **keywords):
         passed.update(keywords)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(experiments, function.__name__, record_arguments)
-    sizegen(command, *["depth"] * (command == "vary"))
+    sizegen(*command.split())
     shared = function.__kwdefaults__.keys() & passed.keys()
     assert "runs" in shared and all(passed[name] == function.__kwdefaults__[name] for name in shared)
 
@@ -82,7 +85,7 @@ def test_a_command_has_the_defaults_of_its_function(command, monkeypatch):
 def test_the_keys_that_other_programs_read():
     slope = json.loads(sizegen("stability", "--steps", 3, "--alpha", 0.75, *SIZES, "--json").output)["slope"]
     assert slope == experiments.stability(alpha=0.75, **GIVEN).summary["rows"][0]["slope"] is not None
-    shown = sizegen("transfer", *SIZES, "--training-steps", 1, "--test-samples", 2, "--json")
+    shown = sizegen("transfer", *SIZES, "--train-steps", 1, "--test-samples", 2, "--json")
     accuracy = json.loads(shown.output)["accuracy"]
     assert {name: list(means) for name, means in accuracy.items()} == {
         name: ["8", "16"] for name in ("none", "walk", "shortest-path")

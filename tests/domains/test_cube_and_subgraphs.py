@@ -6,7 +6,9 @@ import torch
 from scipy import stats
 
 from sizegen import Graph, domains
-from sizegen.domains import Cube, _subgraphs
+from sizegen.domains import Cube
+from sizegen.domains._subgraphs import join_samples
+from sizegen.io._edges import to_matrix
 
 
 def unit_points(cube, n, seed=0):
@@ -60,9 +62,7 @@ def test_geometry_can_keep_its_own_coordinates():
 
 def test_joined_samples_keep_their_edges_weights_and_directions():
     graphs = [Graph([[0, 1], [1, 2]], 4, weight=[2.0, 3.0], directed=True), Graph([[0], [1]]), Graph([], 1)]
-    joined = _subgraphs.join(
-        [domains.Tokens(torch.zeros(graph.num_nodes, 1), graph=graph) for graph in graphs]
-    )
+    joined = join_samples([domains.Tokens(torch.zeros(graph.num_nodes, 1), graph=graph) for graph in graphs])
     expected = np.zeros((7, 7))
     expected[[0, 1, 4, 5], [1, 2, 5, 4]] = [2, 3, 1, 1]
-    assert np.array_equal(_subgraphs.to_matrix(joined.graph).toarray(), expected)
+    assert np.array_equal(to_matrix(joined.graph).toarray(), expected)

@@ -65,7 +65,7 @@ def test_a_sparse_sample_of_a_million_nodes_has_the_expected_edges(name):
     domain = domains.load(name, alpha=0.05)
     graph = domain.sample(10**6, seeded()).graph  # 5 x 10^11 pairs, so none can be visited
     assert graph.num_nodes == 10**6
-    assert 2 * graph.num_edges == pytest.approx(domain.expected_edges(10**6), rel=0.01)
+    assert 2 * graph.num_edges == pytest.approx(domain._expected_edges(10**6), rel=0.01)
 
 
 def test_block_features_are_one_hot_in_proportion():

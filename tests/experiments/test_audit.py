@@ -11,8 +11,8 @@ from torch import nn
 
 import sizegen
 from sizegen import domains, experiments
-from sizegen.experiments._audit_result import size_at
-from sizegen.experiments._fits import fit_power_law
+from sizegen.experiments._audit.result import size_at
+from sizegen.experiments._results.fits import fit_power_law
 
 SMALL = {"sizes": [16, 64, 256], "runs": 24}
 
@@ -48,8 +48,8 @@ def test_the_mean_of_a_sphere_follows_its_closed_form():
     assert abs(math.log(n * 0.01**2 / constant**2)) < math.log(high / low) < 1.5  # four standard errors
     assert extrapolated and "extrapolation" in str(result)
     assert not result.size_for(0.1).extrapolated
-    assert result.size_for(result.fit(1e17)).n == pytest.approx(1e17)
-    assert result.size_for(result.fit(1e19)) is None
+    assert result.size_for(result._curve.fit(1e17)).n == pytest.approx(1e17)
+    assert result.size_for(result._curve.fit(1e19)) is None
 
 
 @pytest.mark.parametrize("runs", [4, 16])
@@ -190,7 +190,7 @@ def test_a_reference_that_fails_is_tried_once():
         ({"model": "model.pt"}, "must be a module or a function"),
         ({"domain": [[0.0], [1.0]]}, "domain must be"),
         ({"tolerance": 0}, "tolerance must be positive"),
-        ({"sizes": [1, 8]}, "a size must be at least 2"),
+        ({"sizes": [1, 8]}, "each of sizes must be at least 2"),
         ({"sizes": [64], "reference_size": 64}, "larger than every size"),
     ],
 )

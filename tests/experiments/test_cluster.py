@@ -10,8 +10,8 @@ from toy_experiment import Toy, cells
 
 from sizegen import domains
 from sizegen.experiments import sweep
-from sizegen.experiments._experiment import Context
-from sizegen.experiments._runner import run
+from sizegen.experiments._runner.experiment import Context
+from sizegen.experiments._runner.loop import run
 
 pytestmark = pytest.mark.skipif(find_spec("distributed") is None, reason="needs the dask extra")
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(find_spec("distributed") is None, reason="needs 
 def cluster():
     import dask
 
-    from sizegen.experiments._cluster import _local_cluster
+    from sizegen.experiments._runner.cluster import _local_cluster
 
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
@@ -64,7 +64,7 @@ def test_a_cell_that_always_kills_its_worker_fails_alone(cluster):
 
 
 def test_gpus_are_dealt_out_among_local_workers():
-    from sizegen.experiments._cluster import _Assignment
+    from sizegen.experiments._runner.cluster import _Assignment
 
     assignments = [_Assignment(Toy(), Context(0, torch.device("cuda")), gpus=2) for _ in range(3)]
     for name, assignment in enumerate(assignments):

@@ -8,10 +8,10 @@ import torch
 from sizegen import domains
 from sizegen._ops.attention import attention
 from sizegen.domains import BlockModel, Sphere, Tokens
-from sizegen.experiments._encodings import Encoding, walk_limit
-from sizegen.experiments._experiment import Context
-from sizegen.experiments._model import CappedTransformer
-from sizegen.experiments._reference import Reference, distance
+from sizegen.experiments._model.encodings import Encoding, walk_limit
+from sizegen.experiments._model.reference import Reference, distance
+from sizegen.experiments._model.transformer import CappedTransformer
+from sizegen.experiments._runner.experiment import Context
 
 CONTEXT = Context(0, torch.device("cpu"))
 

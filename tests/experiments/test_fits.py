@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from sizegen.experiments._fits import fit_power_law, mean_interval
+from sizegen.experiments._results.fits import fit_power_law, mean_interval
 
 SIZES = [64, 128, 256, 512, 1024]
 

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_experiment import Toy, cells
 
-from sizegen.experiments import FolderError, _machine, _records, load
-from sizegen.experiments._runner import run
+from sizegen.experiments import FolderError, load
+from sizegen.experiments._results import folders
+from sizegen.experiments._runner import machine
+from sizegen.experiments._runner.loop import NewFolderIn, run
 
 
 def contents(folder):
@@ -28,7 +30,7 @@ def test_records_carry_their_cell_settings_and_provenance(unbroken):
     assert set(unbroken) == {"results.jsonl", "summary.json", "figure.png"}
     record = json.loads(unbroken["results.jsonl"].splitlines()[0])
     assert (record["format"], record["experiment"], record["seed"]) == (1, "toy", 0)
-    assert _records.cell_of(record) == {"n": 1, "rpe": "walk"}
+    assert folders.cell_of(record) == {"n": 1, "rpe": "walk"}
     assert record["settings"] == {"level": 1, "shape": [1, 2], "device": "cpu"}
     assert record["versions"]["torch"] == torch.__version__ and record["hardware"]["cores"] >= 1
 
@@ -39,7 +41,7 @@ def test_order_changes_nothing_and_the_callers_generator_is_left_alone(shuffled)
     before = torch.get_rng_state()
     result = run(Toy(), shuffled)
     assert result.records == run(Toy(), cells(1, 2, 10)).records
-    assert list(result.by("n", "own", rpe="walk")) == [1, 2, 10]
+    assert list(result._by("n", "own", rpe="walk")) == [1, 2, 10]
     assert len({record[name] for record in result.records for name in ("own", "global")}) == 12
     assert torch.equal(before, torch.get_rng_state())
 
@@ -60,7 +62,7 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_folder(tmp_path_factory, unb
 def test_an_interrupt_keeps_finished_cells_and_frees_the_lock(tmp_path, unbroken):
     with pytest.raises(KeyboardInterrupt):
         run(Toy(raises={3: KeyboardInterrupt()}), cells(1, 2, 3), out=tmp_path)
-    assert len(_records.read(tmp_path)) == 4
+    assert len(folders.read(tmp_path)) == 4
     run(Toy(), cells(1, 2, 3), out=tmp_path)
     assert contents(tmp_path) == unbroken
 
@@ -89,6 +91,12 @@ def test_more_cells_extend_a_folder(tmp_path, unbroken):
     assert contents(tmp_path) == unbroken
 
 
+def test_joined_folders_count_a_shared_cell_once(tmp_path, unbroken):
+    elsewhere = unbroken["results.jsonl"].replace(b'"cores": ', b'"cores": 1')
+    (tmp_path / "results.jsonl").write_bytes(unbroken["results.jsonl"] + elsewhere)
+    assert load(tmp_path).summary == json.loads(unbroken["summary.json"])
+
+
 def test_failed_cells_are_reported_and_tried_again(tmp_path):
     result = run(Toy(raises={2: MemoryError("out of\nmemory")}), cells(0, 2, 3), out=tmp_path)
     assert [record["n"] for record in result.records] == [3, 3]
@@ -104,6 +112,8 @@ def test_failed_cells_are_reported_and_tried_again(tmp_path):
 def test_a_run_in_which_every_cell_fails_still_returns(tmp_path):
     result = run(Toy(), cells(0), out=tmp_path)
     assert not result.records and len(result.summary["failures"]) == 2
+    with pytest.raises(ValueError, match="nothing to draw"):
+        result.figure()
     with pytest.raises(FolderError, match="no finished cells"):
         load(tmp_path)
 
@@ -121,7 +131,7 @@ def test_other_settings_are_refused_and_change_nothing(tmp_path, unbroken, toy, 
 
 
 def test_a_second_writer_is_refused(tmp_path):
-    with _records.appending(tmp_path, {}), pytest.raises(FolderError, match="another process is writing"):
+    with folders.appending(tmp_path, {}), pytest.raises(FolderError, match="another process is writing"):
         run(Toy(), cells(1), out=tmp_path)
 
 
@@ -174,9 +184,9 @@ def test_zeros_in_place_of_the_last_line_are_dropped(tmp_path, unbroken, kept):
 
 
 def test_no_more_workers_start_than_have_work_and_memory(monkeypatch):
-    cluster, started = pytest.importorskip("sizegen.experiments._cluster", exc_type=ImportError), []
+    cluster, started = pytest.importorskip("sizegen.experiments._runner.cluster", exc_type=ImportError), []
     monkeypatch.setattr(cluster, "outcomes", lambda *arguments: started.append(arguments[3]) or ())
-    monkeypatch.setattr(_machine, "free_memory", lambda device: 1e9)
+    monkeypatch.setattr(machine, "free_memory", lambda device: 1e9)
     run(Toy(), cells(1), workers=1000)
     with pytest.raises(MemoryError, match=r"6 workers need about 1\.8 GB"):
         run(Toy(), cells(1, 2, 3), workers=1000)
@@ -187,7 +197,7 @@ def test_no_more_workers_start_than_have_work_and_memory(monkeypatch):
 
 def test_default_folders_are_named_after_the_arguments(tmp_path):
     arguments = [(Toy(), cells(1)), (Toy(), cells(1)), (Toy(2), cells(1)), (Toy(), cells(2))]
-    first, again, *others = (run(*pair, under=tmp_path).folder for pair in arguments)
+    first, again, *others = (run(*pair, out=NewFolderIn(tmp_path)).folder for pair in arguments)
     assert first == again and len({first, *others}) == 3 and first.parent == tmp_path
 
 

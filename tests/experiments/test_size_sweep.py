@@ -10,11 +10,11 @@ from scipy import stats
 from sizegen import domains
 from sizegen._graph import Graph
 from sizegen.experiments import load, plot, sweep
-from sizegen.experiments._encodings import Encoding
-from sizegen.experiments._experiment import Context
-from sizegen.experiments._model import CappedTransformer
-from sizegen.experiments._reference import Reference
-from sizegen.experiments._size_sweep import _default_sizes
+from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.transformer import CappedTransformer
+from sizegen.experiments._runner.experiment import Context
+from sizegen.experiments._sweep import _default_sizes
 
 SAMPLES = sorted((Path(__file__).parent / "samples").iterdir())
 
@@ -128,8 +128,8 @@ def test_what_cannot_fit_is_refused_before_anything_is_made(tmp_path):
     ("arguments", "message"),
     [
         ({"sizes": []}, "sizes is empty"),
-        ({"sizes": [0]}, "a size must be at least 1"),
-        ({"sizes": [2.5]}, "a size must be a whole number"),
+        ({"sizes": [0]}, "each of sizes must be at least 1"),
+        ({"sizes": [2.5]}, "each of sizes must be a whole number"),
         ({"runs": 0}, "runs must be at least 1"),
         ({"rpe": "walk"}, "rpe must be one of distance, none for torus"),
         ({"steps": 2}, "only to the walk"),

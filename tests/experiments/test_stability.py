@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from sizegen import Graph, attention, domains, rpe
-from sizegen.domains import _subgraphs
-from sizegen.experiments import _encoding_stability, stability
-from sizegen.experiments._graph_biases import Hops, Limits, Resistance, Spectral, Walks
+from sizegen.experiments import stability
+from sizegen.experiments._stability import experiment
+from sizegen.experiments._stability.biases import GraphonLimits, Hops, Resistance, Spectral, Walks
+from sizegen.io._edges import to_matrix
 
 ALL = slice(None)
 SIZES = {"sizes": [64, 256], "runs": 12}
@@ -26,17 +27,17 @@ def two_blocks(p=0.4, contrast=0.5):
     graphon = domains.BlockModel(p * (1 + contrast * (2 * np.eye(2) - 1)))
     tokens = sample(graphon, 30)
     signs = (tokens.features[:, 0] - tokens.features[:, 1]).numpy()
-    return Limits(graphon, tokens), np.outer(signs, signs)
+    return GraphonLimits(graphon, tokens), np.outer(signs, signs)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 5])
 def test_walk_limits_match_their_closed_forms(steps):
     limits, signs = two_blocks()
     assert np.allclose(dense(limits.walks(steps)), 1 + 0.5**steps * signs)
-    assert np.allclose(dense(Limits(domains.load("constant"), sample("constant", 9)).walks(steps)), 1)
+    assert np.allclose(dense(GraphonLimits(domains.load("constant"), sample("constant", 9)).walks(steps)), 1)
     product = domains.Graphon(lambda x, y: x * y)  # every step lands at y with density 2 y
     tokens = sample(product, 20)
-    assert np.allclose(dense(Limits(product, tokens).walks(steps)), 2 * tokens.points.T, atol=1e-5)
+    assert np.allclose(dense(GraphonLimits(product, tokens).walks(steps)), 2 * tokens.points.T, atol=1e-5)
 
 
 def test_the_other_limits_match_their_closed_forms():
@@ -48,7 +49,7 @@ def test_the_other_limits_match_their_closed_forms():
 @pytest.mark.parametrize("n", [30, 100])
 def test_the_encodings_match_networkx_and_numpy(n):
     graph = sample("smooth", n).graph
-    adjacency = _subgraphs.to_matrix(graph).toarray().astype(float)
+    adjacency = to_matrix(graph).toarray().astype(float)
     degrees, network = adjacency.sum(1), nx.from_numpy_array(adjacency)
     resistance = nx.resistance_distance(network)
     values, vectors = np.linalg.eigh(adjacency / np.sqrt(np.outer(degrees, degrees)))
@@ -65,7 +66,7 @@ def test_the_encodings_match_networkx_and_numpy(n):
 
 
 def test_resistance_is_finite_across_components():
-    adjacency = _subgraphs.to_matrix(graph := Graph([[0, 1, 3, 3], [1, 2, 4, 3]], 6)).toarray()
+    adjacency = to_matrix(graph := Graph([[0, 1, 3, 3], [1, 2, 4, 3]], 6)).toarray()
     inverse = np.linalg.pinv(np.diag(adjacency.sum(1)) - adjacency)
     expected = np.add.outer(inverse.diagonal(), inverse.diagonal()) - 2 * inverse
     assert np.allclose(dense(Resistance(graph)), adjacency.sum() / 6 * expected)
@@ -80,7 +81,7 @@ def test_the_candidates_are_biases_that_attention_takes(encoding):
 
 
 def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypatch):
-    monkeypatch.setattr(_encoding_stability, "_BLOCK_PAIRS", 60)
+    monkeypatch.setattr(experiment, "_BLOCK_PAIRS", 60)
     left, right = torch.randn(2, 2, 17, 3, generator=torch.Generator().manual_seed(0))
     bias, target = rpe.LowRank(left, right), rpe.LowRank(left[0] + 1, right[0])
     values, errors, off = dense(bias), dense(bias) - dense(target), ~np.eye(17, dtype=bool)
@@ -91,7 +92,7 @@ def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypa
         "spread": np.sqrt(np.cov(values[:, off].ravel(), (values - errors)[:, off].ravel(), ddof=0)[0, 1]),
         "magnitude": np.sqrt(np.mean(values[:, off] ** 2)),
     }
-    assert _encoding_stability.compare(bias, target, 17) == pytest.approx(expected)
+    assert experiment.compare(bias, target, 17) == pytest.approx(expected)
 
 
 def test_one_step_and_the_two_step_diagonal_stay_at_their_known_errors():
@@ -202,7 +203,7 @@ def test_a_changed_encoding_does_not_resume_a_folder(tmp_path):
         ({"alpha": [1, 2]}, r"alpha must lie in \[0, 1\]"),
         ({"steps": []}, "steps is empty"),
         ({"steps": 0}, "steps must be at least 1"),
-        ({"sizes": [1]}, "a size must be at least 2"),
+        ({"sizes": [1]}, "each of sizes must be at least 2"),
         ({"rpe": "resistance", "sizes": [10**5]}, "sizes up to 8,192"),
         ({"rpe": lambda tokens: tokens.points}, "must return a sizegen.rpe.Bias"),
         ({"rpe": lambda tokens: rpe.LowRank(tokens.points[:5], tokens.points)}, "does not broadcast"),

@@ -8,15 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sizegen import domains
-from sizegen.domains import _subgraphs
-from sizegen.experiments import _tasks, transfer
-from sizegen.experiments._classifier import Classifier, scores
-from sizegen.experiments._encodings import Encoding
-from sizegen.experiments._experiment import Context
-from sizegen.experiments._transfer_result import verdict
+from sizegen.domains._subgraphs import join_samples
+from sizegen.experiments import transfer
+from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._runner.experiment import Context
+from sizegen.experiments._transfer import tasks
+from sizegen.experiments._transfer.classifier import Classifier, scores
+from sizegen.experiments._transfer.result import verdict
 
 CONTEXT = Context(0, torch.device("cpu"))
-QUICK = {"sizes": [8, 16], "training_steps": 3, "test_samples": 6}
+QUICK = {"sizes": [8, 16], "train_steps": 3, "test_samples": 6}
 
 
 def write_tu(folder, sizes, labels, marked=True):
@@ -45,8 +46,8 @@ def test_a_ragged_batch_gives_each_graph_its_own_output(rpe):
     torch.manual_seed(0)
     model, generator = Classifier(2, 3, Encoding(rpe)), torch.Generator().manual_seed(0)
     samples = [domains.load("blocks").sample(n, generator) for n in (9, 1, 30)]
-    together = model(_tasks.Batch(_subgraphs.join(samples), torch.tensor([0, 9, 10, 40]), None))
-    alone = [model(_tasks.Batch(tokens, torch.tensor([0, len(tokens)]), None)) for tokens in samples]
+    together = model(tasks.Batch(join_samples(samples), torch.tensor([0, 9, 10, 40]), None))
+    alone = [model(tasks.Batch(tokens, torch.tensor([0, len(tokens)]), None)) for tokens in samples]
     assert torch.allclose(together, torch.cat(alone), atol=1e-6)
 
 
@@ -100,9 +101,7 @@ def test_a_model_at_chance_is_rarely_called_trained():
 def test_classes_that_differ_only_in_edges_need_an_encoding():
     """Without one the classes look alike. The walk's limits differ, so its model must train and transfer."""
     classes = [domains.BlockModel([[0.9, 0.1], [0.1, 0.9]]), domains.BlockModel([[0.5, 0.5], [0.5, 0.5]])]
-    result = transfer(
-        classes, sizes=[24, 64], rpe=["none", "walk"], runs=1, training_steps=200, test_samples=60
-    )
+    result = transfer(classes, sizes=[24, 64], rpe=["none", "walk"], runs=1, train_steps=200, test_samples=60)
     assert result.verdicts == {"none": {0: "never trained"}, "walk": {0: "transferred"}}
     assert result.summary["accuracy_when_trained"] == {"none": {}, "walk": result.summary["accuracy"]["walk"]}
     assert result.loss["none"][64] == pytest.approx(math.log(2), abs=0.1)
@@ -119,13 +118,13 @@ def test_a_cell_does_not_depend_on_the_others(tmp_path):
 
 
 def test_point_clouds_are_classes_too():
-    result = transfer([domains.Sphere(), domains.Torus()], runs=1, **QUICK | {"training_steps": 100})
+    result = transfer([domains.Sphere(), domains.Torus()], runs=1, **QUICK | {"train_steps": 100})
     assert result.accuracy == {name: {8: 1, 16: 1} for name in ("none", "distance")}
 
 
 def test_a_data_set_is_split_by_size_and_nothing_leaks(tmp_path):
     sizes = np.random.default_rng(0).permutation(np.arange(3, 103))
-    task = _tasks.load(write_tu(tmp_path / "toy", sizes, sizes % 3), None, None)
+    task = tasks.load(write_tu(tmp_path / "toy", sizes, sizes % 3), None, None)
 
     def seen(batches):
         found = [
@@ -148,17 +147,17 @@ def test_a_data_set_is_split_by_size_and_nothing_leaks(tmp_path):
 def test_a_data_set_is_learnt_and_one_without_features_gets_degrees(tmp_path):
     sizes = np.arange(3, 63)
     marked = write_tu(tmp_path / "[b]$\\x$", sizes, sizes % 2)
-    result = transfer(marked, rpe="walk", runs=1, training_steps=60, out=tmp_path / "out")
+    result = transfer(marked, rpe="walk", runs=1, train_steps=60, out=tmp_path / "out")
     assert result.accuracy == {"walk": {17: 1, 59: 1}}
     assert any("only 3 test samples" in warning for warning in result.summary["warnings"])
-    [batch] = _tasks.load(write_tu(tmp_path / "bare", sizes, sizes % 2, marked=False), None, None).testing(
+    [batch] = tasks.load(write_tu(tmp_path / "bare", sizes, sizes % 2, marked=False), None, None).testing(
         CONTEXT, 0, 59
     )
     assert batch.tokens.features[:3, 0].tolist() == pytest.approx(np.log([2, 3, 3]))
 
 
 def test_proteins(data_dir):
-    result = transfer(data_dir / "graphs" / "PROTEINS_full", rpe="shortest-path", runs=1, training_steps=5)
+    result = transfer(data_dir / "graphs" / "PROTEINS_full", rpe="shortest-path", runs=1, train_steps=5)
     assert result.settings["split"]["smallest_half"]["graphs"] == 556
     assert result.settings["split"]["largest_tenth"]["nodes"][1] == 620
     assert result.records[-1]["class_counts"] == [100, 11]
@@ -202,6 +201,6 @@ def test_cuda_trains_and_repeats(tmp_path):
     assert first.records == second.records
     sizes = np.arange(3, 63)
     result = transfer(
-        write_tu(tmp_path / "toy", sizes, sizes % 2), rpe="walk", runs=1, training_steps=60, device="cuda"
+        write_tu(tmp_path / "toy", sizes, sizes % 2), rpe="walk", runs=1, train_steps=60, device="cuda"
     )
     assert result.accuracy == {"walk": {17: 1, 59: 1}}

@@ -9,14 +9,14 @@ from scipy import stats
 
 from sizegen import domains
 from sizegen.experiments import sweep, vary, worst_case
-from sizegen.experiments._ascent import Ascent
-from sizegen.experiments._encodings import Encoding
-from sizegen.experiments._execute import repeatable_gradients
-from sizegen.experiments._experiment import Context
-from sizegen.experiments._factors import log10_depth_factor, wasserstein
-from sizegen.experiments._model import CappedTransformer
-from sizegen.experiments._reference import Reference
-from sizegen.experiments._worst_error import WorstCase
+from sizegen.experiments._model.ascent import Ascent
+from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.transformer import CappedTransformer
+from sizegen.experiments._runner.execute import repeatable_gradients
+from sizegen.experiments._runner.experiment import Context
+from sizegen.experiments._vary import log10_depth_factor, wasserstein
+from sizegen.experiments._worst_case import WorstCase
 
 CONTEXT = Context(0, torch.device("cpu"))
 QUICK = {"runs": 1, "ascent_steps": 3}
@@ -25,7 +25,7 @@ QUICK = {"runs": 1, "ascent_steps": 3}
 def case(source, rpe, cap=1.0, steps=30, depth=1):
     domain, encoding = domains.load(source), Encoding(rpe)
     reference = Reference.choose(domain, encoding, rule_size=256)
-    return WorstCase(domain, encoding, reference, Ascent(cap, 3, steps), depth)
+    return WorstCase(reference, encoding, "auto", Ascent(cap, 3, steps), depth)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -97,7 +97,7 @@ def test_the_worst_case_is_far_above_a_random_model():
     worst, fixed = (experiment("blocks", sizes=[16, 64], runs=3) for experiment in (worst_case, sweep))
     assert min(np.divide(worst.mean_error, fixed.mean_error)) > 3
     assert worst.summary["bound_exponent"] == pytest.approx(-1 / 3)
-    assert "-1/3" in str(worst) and f"Slope: {worst.fit}" in str(worst)
+    assert "-1/3" in str(worst) and f"Slope: {worst._curve.fit}" in str(worst)
 
 
 def test_too_few_runs_a_coarse_reference_and_a_short_ascent_are_warned_of():

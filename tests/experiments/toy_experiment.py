@@ -7,24 +7,23 @@ from pathlib import Path
 
 import torch
 
-from sizegen.experiments._experiment import Experiment
-from sizegen.experiments._result import Report, Result
+from sizegen.experiments._results.result import Report, Result
+from sizegen.experiments._runner.experiment import Experiment
 
 
-class ToyResult(Result):
-    def summarise(self):
+class ToyResult(Result, name="toy"):
+    def _summarise(self):
         return {"count": len(self.records)}
 
-    def report(self):
+    def _report(self):
         return Report("toy", [], [], [])
 
-    def draw(self, figure):
+    def _draw(self, figure):
         figure.set_size_inches(0.1, 0.1)
 
 
 @dataclass
 class Toy(Experiment):
-    name = "toy"
     result = ToyResult
 
     level: int = 1

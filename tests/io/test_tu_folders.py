@@ -41,13 +41,13 @@ def test_contents(folder, name, resave):
 
 
 def test_optional_and_unread_files(folder):
-    data = io.read_tu(folder(node_labels=None, node_attributes=None, edge_labels="0\n"))
+    data = io.read(folder(node_labels=None, node_attributes=None, edge_labels="0\n"))
     assert data.node_labels is None and data.node_attributes is None
     assert data.notes == ("Ignored 'DS_edge_labels.txt'.",)
 
 
 def test_interleaved_graphs_are_gathered(folder):
-    data = io.read_tu(folder(A="2,5\n5,2\n1,3\n3,1\n", graph_indicator="2\n1\n2\n2\n1\n"))
+    data = io.read(folder(A="2,5\n5,2\n1,3\n3,1\n", graph_indicator="2\n1\n2\n2\n1\n"))
     assert data.node_labels.tolist() == [8, 9, 7, 7, 7]
     assert data.graph.shortest_paths(torch.tensor([0, 2])).tolist() == [
         [0, 1, -1, -1, -1],

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import integrate
 
-from sizegen.experiments._rank_bounds import LowRankAttention
+from sizegen.experiments._rank import LowRankAttention
 from sizegen.theory.rank import log_covering_number, rademacher_bounds
 
 NORMS = {

@@ -74,7 +74,7 @@ def test_bad_input_gets_one_line(command, words):
 
 
 def test_the_commands_default_limits_are_the_librarys():
-    assert Limits(length._SECONDS, length._STATES) == Limits()
+    assert length.Search().limits() == Limits()
 
 
 def test_rank(tmp_path):
@@ -86,7 +86,7 @@ def test_rank(tmp_path):
         assert row["vacuous"] == (row["bound"] >= 1)
         assert row["trained_bounds"]["spectral"] <= row["bound"] * (1 + 1e-5)
     assert (tmp_path / "r" / "figure.png").exists()
-    assert "(vacuous)" in str(experiments.load("r").report().rows)
+    assert "(vacuous)" in str(experiments.load("r")._report().rows)
 
 
 def test_the_estimate_stays_under_a_bound_that_is_not_vacuous():

@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from sizegen.theory._checks import require_count, require_positive
+from sizegen._checks import require_positive
+from sizegen.theory._checks import whole_number
 
 
 class LimitError(RuntimeError):
@@ -19,7 +20,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         require_positive("the limit on seconds", self.seconds)
-        require_count("the limit on states", self.states)
+        whole_number("the limit on states", self.states)
 
 
 DEFAULT_LIMITS = Limits()

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from sizegen.theory._checks import require_positive
+from sizegen._checks import require_positive
 from sizegen.theory.limit._model import Layer, LimitTransformer
 
 _TIE = 1e-12  # closer logits differ only by float64 rounding

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sizegen.theory._checks import require_count
+from sizegen.theory._checks import whole_number
 from sizegen.theory.limit._indices import attainable_logits, is_tie
 from sizegen.theory.limit._model import LimitTransformer
 
@@ -61,7 +61,7 @@ def keep_blocks(model: LimitTransformer, word: Tensor, length: int, *, seed: int
 
 
 def _checked(model: LimitTransformer, word: Tensor, length: int) -> np.ndarray:
-    require_count("length", length, least=model.window + 2 * model.period)
+    whole_number("length", length, least=model.window + 2 * model.period)
     if word.dim() != 1 or word.is_floating_point() or len(word) == 0:
         raise ValueError("word must be a non-empty integer tensor of shape (N,)")
     if word.min() < 0 or word.max() >= model.vocabulary:

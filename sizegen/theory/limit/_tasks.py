@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from sizegen.theory._checks import require_count, require_positive
+from sizegen._checks import require_positive
+from sizegen.theory._checks import whole_number
 from sizegen.theory.limit._model import LimitTransformer
 
 
@@ -43,8 +44,8 @@ class ModPTask:
     residue: int = 1
 
     def __post_init__(self) -> None:
-        require_count("period", self.period, most=256)
-        require_count("residue", self.residue, least=0)
+        whole_number("period", self.period, most=256)
+        whole_number("residue", self.residue, least=0)
 
     def sample(self, batch: int, length: int, generator: Generator) -> Tensor:
         """Independent bits, with a uniform rate for each word and residue."""
@@ -69,9 +70,9 @@ class KGramTask:
     vocabulary: int = 2
 
     def __post_init__(self) -> None:
-        require_count("k", self.k, most=8)
-        require_count("vocabulary", self.vocabulary, least=2)
-        require_count("vocabulary ** k", self.vocabulary**self.k, most=256)
+        whole_number("k", self.k, most=8)
+        whole_number("vocabulary", self.vocabulary, least=2)
+        whole_number("vocabulary ** k", self.vocabulary**self.k, most=256)
 
     def sample(self, batch: int, length: int, generator: Generator) -> Tensor:
         """Each word has its own Markov chain of order k, with rows uniform on the simplex."""

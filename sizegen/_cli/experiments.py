@@ -1,0 +1,302 @@
+"""A command for each function of `sizegen.experiments`, which loads on first use."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import sizegen
+from sizegen._cli.options import Json, Reading, Run, grouped, numbers
+from sizegen._cli.output import finish, say, show_result
+
+if TYPE_CHECKING:
+    from sizegen.domains import Domain
+
+_SOURCE = (
+    "A surface (torus, sphere), a graphon (smooth, blocks, constant), or a file with a mesh, a point cloud "
+    "or a graph."
+)
+_ALPHA = "A graphon's sparsity: degrees grow as n^A.  [default: 1]"
+_RPE = "none, distance, walk or shortest-path. By default distance for points and walk for graphs."
+
+SourceName = Annotated[str | None, Argument(metavar="SOURCE", help=_SOURCE)]
+Sizes = Annotated[str | None, Option(metavar="N,N,...", help="Numbers of tokens, such as 256,1024.")]
+Runs = Annotated[int, Option(metavar="N", help="Independent runs of each size.")]
+Steps = Annotated[int | None, Option(metavar="K", help="Length of the random walk.  [default: 3]")]
+TrainSteps = Annotated[int, Option(metavar="N", help="Optimiser steps for each model.")]
+
+
+@dataclass(frozen=True)
+class Source:
+    source: SourceName = None
+    alpha: Annotated[float | None, Option(metavar="A", help=_ALPHA)] = None
+
+    def load(self, reading: Reading, run: Run, default: str = "torus") -> "Domain":
+        name = default if self.source is None else self.source
+        domain = sizegen.domains.load(name, alpha=self.alpha, **reading.keywords())
+        for note in () if run.json else domain.notes:
+            say(f"{domain.name}: {note}", stderr=True)
+        return domain
+
+
+@dataclass(frozen=True)
+class Model:
+    rpe: Annotated[str | None, Option(metavar="NAME", help=_RPE)] = None
+    steps: Steps = None
+    cap: Annotated[float, Option(metavar="X", help="Spectral norm of every weight matrix.")] = 1.0
+
+
+@dataclass(frozen=True)
+class Ascent:
+    restarts: Annotated[int, Option(metavar="N", help="Random models that each ascent starts from.")] = 3
+    ascent_steps: Annotated[
+        int, Option(metavar="N", help="Gradient steps at each cap: 1, 4, 16 and so on, up to --cap.")
+    ] = 30
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    reference_size: Annotated[
+        int | None,
+        Option(metavar="N", help="Compare with a sample of N tokens instead of the continuous model."),
+    ] = None
+    backend: Annotated[str, Option(metavar="NAME", help="auto, cpu, triton or reference.")] = "auto"
+
+
+@grouped
+def sweep(
+    *,
+    sizes: Sizes = None,
+    runs: Runs = 12,
+    model: Model,
+    evaluation: Evaluation,
+    source: Source,
+    reading: Reading,
+    run: Run,
+) -> None:
+    """Measure how a model's error falls with the number of tokens.
+
+    The error is the distance between a random, norm-capped model's output on n sampled tokens and on the
+    whole of SOURCE, a torus by default. Sizes double from 256 to 131,072 (1,048,576 on a GPU),
+    or less on costly graphs.
+    """
+    result = sizegen.experiments.sweep(
+        sizes=numbers("--sizes", sizes, int),
+        source=source.load(reading, run),
+        runs=runs,
+        **asdict(model) | asdict(evaluation),
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def worst_case(
+    *,
+    sizes: Sizes = None,
+    runs: Runs = 16,
+    model: Model,
+    depth: Annotated[int, Option(metavar="K", help="Attention layers.")] = 1,
+    ascent: Ascent,
+    evaluation: Evaluation,
+    source: Source,
+    reading: Reading,
+    run: Run,
+) -> None:
+    """Measure how the worst model's error falls with size.
+
+    For each sample of SOURCE, a torus by default, gradient ascent finds the norm-capped weights that take its
+    output farthest from the whole domain's. Sizes double from 16 to 1,024. The paper's Figure 3 has
+    --runs 100 --reference-size 10000, which wants a GPU.
+    """
+    result = sizegen.experiments.worst_case(
+        sizes=numbers("--sizes", sizes, int),
+        source=source.load(reading, run),
+        runs=runs,
+        depth=depth,
+        **asdict(model) | asdict(ascent) | asdict(evaluation),
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def vary(
+    *,
+    factor: Annotated[str, Argument(metavar="FACTOR", help="depth, dimension, measure or sampler.")],
+    values: Annotated[str | None, Option(metavar="V,V,...", help="The factor's values.")] = None,
+    sizes: Sizes = None,
+    runs: Runs = 12,
+    model: Model,
+    ascent: Ascent,
+    source: Source,
+    reading: Reading,
+    run: Run,
+) -> None:
+    """Repeat worst-case over a factor of the theorem.
+
+    depth is the number of layers (1,2,3,4), on SOURCE. The others take no SOURCE, and change a cube: its
+    dimension (1,2,4,8); its measure, a density u^V that thins towards one face (0,2,8); or its sampler, a
+    Markov chain of correlation V (0,0.5,0.9). Sizes are 32, 128 and 512.
+    """
+    result = sizegen.experiments.vary(
+        factor,
+        values=numbers("--values", values, float if factor == "sampler" else int),
+        sizes=numbers("--sizes", sizes, int),
+        source=None if (source, reading) == (Source(), Reading()) else source.load(reading, run),
+        runs=runs,
+        **asdict(model) | asdict(ascent),
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def stability(
+    *,
+    source: SourceName = None,
+    sizes: Sizes = None,
+    runs: Runs = 12,
+    rpe: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="walk (the default for graphs), shortest-path, resistance, spectral, distance or none.",
+        ),
+    ] = None,
+    steps: Annotated[str | None, Option(metavar="K,K,...", help="Lengths of the walk.  [default: 3]")] = None,
+    alpha: Annotated[str | None, Option(metavar="A,A,...", help=_ALPHA)] = None,
+    reading: Reading,
+    run: Run,
+) -> None:
+    """Estimate how fast an encoding approaches its limit.
+
+    That rate is the paper's rho. The RMS, largest and diagonal errors are measured on samples of SOURCE, the
+    smooth graphon by default, for each alpha and walk length. Sizes double from 64 to 1,024.
+    """
+    result = sizegen.experiments.stability(
+        sizes=numbers("--sizes", sizes, int),
+        alpha=numbers("--alpha", alpha, float),
+        steps=numbers("--steps", steps, int),
+        source=Source(source).load(reading, run, default="smooth"),
+        rpe=rpe,
+        runs=runs,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def transfer(
+    *,
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="blocks-0.2, blocks-0.5, or a TU data set's folder.")
+    ] = "blocks-0.2",
+    sizes: Sizes = None,
+    runs: Annotated[int, Option(metavar="N", help="Independent trainings for each encoding.")] = 5,
+    rpe: Annotated[
+        str | None, Option(metavar="NAME,...", help="none, walk or shortest-path.  [default: all three]")
+    ] = None,
+    steps: Steps = None,
+    train_steps: TrainSteps = 600,
+    test_samples: Annotated[
+        int | None, Option(metavar="N", help="Graphs of each size.  [default: 100]")
+    ] = None,
+    run: Run,
+) -> None:
+    """Train a classifier on small graphs, and test on large ones.
+
+    The built-in tasks tell two block models apart, at sizes 64 to 512; their names give the mean edge
+    probability. A data set is trained on its smallest half and tested on its largest tenth.
+    """
+    result = sizegen.experiments.transfer(
+        source,
+        sizes=numbers("--sizes", sizes, int),
+        runs=runs,
+        rpe=None if rpe is None else [name.strip() for name in rpe.split(",")],
+        steps=steps,
+        train_steps=train_steps,
+        test_samples=test_samples,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def rank(
+    *,
+    ranks: Annotated[
+        str | None, Option(metavar="R,R,...", help="Query-key ranks, up to 8.  [default: 1,2,8]")
+    ] = None,
+    sizes: Annotated[
+        str | None,
+        Option(metavar="M,M,...", help="Numbers of training sequences.  [default: 64,256,1024,4096]"),
+    ] = None,
+    lengths: Annotated[
+        str | None, Option(metavar="N,N,...", help="Tokens in a sequence.  [default: 4,16,64]")
+    ] = None,
+    runs: Runs = 3,
+    rpe: Annotated[str, Option(metavar="NAME", help="none or distance.")] = "none",
+    cap: Annotated[float, Option(metavar="X", help="Largest spectral norm of the query-key matrix.")] = 8.0,
+    train_steps: TrainSteps = 60,
+    run: Run,
+) -> None:
+    """Set a rank-dependent bound beside measurements.
+
+    For one attention layer of limited rank and norms: the bound on its Rademacher complexity, an estimate
+    from fitting random signs, and the gap between test and training loss.
+    """
+    result = sizegen.experiments.rank(
+        ranks=numbers("--ranks", ranks, int),
+        sizes=numbers("--sizes", sizes, int),
+        lengths=numbers("--lengths", lengths, int),
+        runs=runs,
+        rpe=rpe,
+        cap=cap,
+        train_steps=train_steps,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def plateau(
+    *,
+    task: Annotated[str, Argument(metavar="TASK", help="simple, modp or kgram.")] = "simple",
+    difficulties: Annotated[
+        str | None, Option(metavar="D,D,...", help="The task's omega, p or k.  [default: 2,4,8; kgram 1,2,3]")
+    ] = None,
+    sizes: Annotated[
+        str | None, Option(metavar="N,N,...", help="Training lengths.  [default: 8,16,32,64]")
+    ] = None,
+    test_length: Annotated[int, Option(metavar="N", help="The longest test length.")] = 2048,
+    runs: Runs = 2,
+    train_steps: TrainSteps = 800,
+    run: Run,
+) -> None:
+    """Train on short sequences, and test on long ones."""
+    result = sizegen.experiments.plateau(
+        task,
+        difficulties=numbers("--difficulties", difficulties, int),
+        sizes=numbers("--sizes", sizes, int),
+        test_length=test_length,
+        runs=runs,
+        train_steps=train_steps,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+def plot(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A result folder, finished or not.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A .png, .pdf or .svg file.  [default: DIR/figure.png]")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Redraw a result folder's figure from its records."""
+    show_result(sizegen.experiments.plot(folder, out), json)
+    if not json:
+        say(f"The figure is in {shlex.quote(str(out or folder / 'figure.png'))}")

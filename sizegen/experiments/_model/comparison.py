@@ -1,0 +1,52 @@
+"""What `sweep` and `worst-case` have in common: a domain's samples against its reference, through the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sizegen._ops import backends
+from sizegen.domains import Domain
+from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
+from sizegen.experiments._results.convergence import ConvergenceResult
+from sizegen.experiments._runner import Context, Experiment
+
+
+@dataclass
+class Comparison(Experiment[ConvergenceResult]):
+    reference: Reference
+    encoding: Encoding
+    backend: str
+
+    @property
+    def domain(self) -> Domain:
+        return self.reference.domain
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "domain": self.domain.settings(),
+            **self.encoding.settings(),
+            **self.reference.settings(),
+            "width": WIDTH,
+            "backend": self.backend,
+        }
+
+    def check(self, device: torch.device) -> None:
+        backends.resolve(self.backend, device, torch.float32)
+
+    def draw_model(self, generator: torch.Generator, context: Context, **shape: Any) -> CappedTransformer:
+        model = CappedTransformer(
+            self.domain.num_features, self.encoding, generator, backend=self.backend, **shape
+        )
+        return model.to(context.device)
+
+    def record(self, error: float, reference_error: float, context: Context) -> dict[str, Any]:
+        """The keys that `ConvergenceResult` reads."""
+        return {
+            "error": error,
+            "reference_error": reference_error,
+            "bound_exponent": self.encoding.bound_exponent(self.domain),
+            "backend": backends.resolve(self.backend, context.device, torch.float32),
+        }

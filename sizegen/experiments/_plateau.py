@@ -1,0 +1,203 @@
+"""`length plateau`: train a limit transformer on short words, and measure its loss on much longer ones."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sizegen.experiments._results import figures
+from sizegen.experiments._results.fits import fit_power_law
+from sizegen.experiments._results.result import Report, Result
+from sizegen.experiments._runner import (
+    Cell,
+    Context,
+    Experiment,
+    RunOptions,
+    run,
+    size_cells,
+    sorted_counts,
+)
+from sizegen.theory._checks import whole_number
+from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Task = SimpleTask | ModPTask | KGramTask
+
+_BATCH = 32
+_TEST_BATCHES = 4
+_LEARNING_RATE = 0.01
+_LEVEL = 1.5  # a loss that changes by more than this over the last doubling has not levelled off
+_POOR_FIT = 0.1  # of the loss of a constant answer
+
+
+class _Family(NamedTuple):
+    task: type[Task]
+    symbol: str
+    difficulties: tuple[int, ...]
+
+
+_FAMILIES = {
+    "simple": _Family(SimpleTask, "omega", (2, 4, 8)),
+    "modp": _Family(ModPTask, "p", (2, 4, 8)),
+    "kgram": _Family(KGramTask, "k", (1, 2, 3)),
+}
+
+
+class PlateauResult(Result, name="length plateau"):
+    """`summary["rows"]` has the mean losses for each difficulty and training length."""
+
+    def _summarise(self) -> dict[str, Any]:
+        rows, slopes = [], {}
+        for difficulty in self._by("difficulty", "n"):
+            fit = fit_power_law(self._by("n", "plateau", difficulty=difficulty))
+            slopes[str(difficulty)] = fit and {"slope": fit.slope, "interval": fit.slope_interval}
+            for n in self._by("n", "n", difficulty=difficulty):
+                means = {
+                    key: np.mean(self._by("n", key, difficulty=difficulty)[n], axis=0).tolist()
+                    for key in ("train_loss", "test_loss", "plateau", "baseline")
+                }
+                rows.append({"difficulty": difficulty, "n": n, **means})
+        cautions = {
+            "the loss has not levelled off by the longest test length": [
+                not 1 / _LEVEL <= row["test_loss"][-1] / row["test_loss"][-2] <= _LEVEL for row in rows
+            ],
+            "the model fits even its training length poorly; try more training steps": [
+                row["train_loss"] > row["baseline"] * _POOR_FIT for row in rows
+            ],
+        }
+        warnings = [
+            f"in {sum(hits)} of {len(rows)} rows, {text}" for text, hits in cautions.items() if any(hits)
+        ]
+        return {"rows": rows, "slopes": slopes, "warnings": warnings}
+
+    def _report(self) -> Report:
+        task, longest = self.settings["task"], self.settings["test_lengths"][-1]
+        symbol = _FAMILIES[task].symbol
+        rows = [
+            [str(row["difficulty"]), f"{row['n']:,}"]
+            + [f"{row[key]:.2e}" for key in ("train_loss", "plateau", "baseline")]
+            for row in self.summary["rows"]
+        ]
+        findings = [
+            f"Slope of the plateau against training length, {symbol} = {difficulty}: {fit}"
+            for difficulty in self._by("difficulty", "n")
+            if (fit := fit_power_law(self._by("n", "plateau", difficulty=difficulty)))
+        ]
+        columns = [symbol, "training length", "loss there", f"loss at {longest:,}", "constant answer"]
+        return Report(f"Squared error on the {task} task", columns, rows, findings)
+
+    def _draw(self, figure: "Figure") -> None:
+        task, lengths = self.settings["task"], self.settings["test_lengths"]
+        symbol, difficulties = _FAMILIES[task].symbol, list(self._by("difficulty", "n"))
+        figure.set_size_inches(9.5, 4)
+        curves, plateaus = figure.subplots(1, 2)
+        middle = difficulties[len(difficulties) // 2]
+        rows = [row for row in self.summary["rows"] if row["difficulty"] == middle]
+        for row, shade in zip(rows, np.linspace(0.75, 0, len(rows) + 1)[1:], strict=True):
+            curves.loglog(lengths, row["test_loss"], ".-", color=str(shade), label=f"trained to {row['n']:,}")
+        curves.set(xlabel="test length", ylabel="squared error", title=f"{task} task, {symbol} = {middle}")
+        for index, difficulty in enumerate(difficulties):
+            losses = self._by("n", "plateau", difficulty=difficulty)
+            figures.draw_curve(plateaus, losses, None, f"{symbol} = {difficulty}", f"C{index}")
+            plateaus.plot(list(losses), list(map(np.mean, losses.values())), color=f"C{index}", linewidth=1.2)
+        plateaus.set(xlabel="training length", title=f"Plateau: the error at length {lengths[-1]:,}")
+        curves.legend()
+        plateaus.legend()
+
+
+def plateau(
+    task: str = "simple",
+    *,
+    difficulties: Iterable[int] | None = None,
+    sizes: Iterable[int] | None = None,
+    test_length: int = 2048,
+    runs: int = 2,
+    train_steps: int = 800,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Trains one model for each difficulty, training length and run, and tests it up to `test_length`.
+
+    The result's `summary["rows"]` has the mean losses.
+
+    Args:
+        task: "simple", "modp" or "kgram".
+        difficulties: The task's omega, p or k. By default 2, 4 and 8, or 1, 2 and 3 for "kgram".
+        sizes: Training lengths, by default 8, 16, 32 and 64. A model learns from every prefix.
+        test_length: The longest test length. The others halve from it.
+        runs: Independent models for each difficulty and training length.
+        train_steps: Steps of Adam, each on 32 fresh words.
+        **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
+    """
+    if task not in _FAMILIES:
+        raise ValueError(f"task must be one of {', '.join(_FAMILIES)}, got {task!r}")
+    family = _FAMILIES[task]
+    levels = sorted_counts("difficulties", family.difficulties if difficulties is None else difficulties)
+    family.task(levels[-1])  # refuses one past the task's limit
+    lengths = sorted_counts("sizes", (8, 16, 32, 64) if sizes is None else sizes, least=4)
+    cells = [{"difficulty": level, **cell} for cell in size_cells(lengths, runs) for level in levels]
+    longest = whole_number("test_length", test_length, least=max(16, *lengths))
+    test_lengths = [longest >> halvings for halvings in reversed(range(longest.bit_length() - 3))]
+    return run(Plateau(task, test_lengths, whole_number("train_steps", train_steps)), cells, **options)
+
+
+@dataclass
+class Plateau(Experiment[PlateauResult]):
+    result = PlateauResult
+
+    task: str
+    test_lengths: list[int]
+    train_steps: int
+
+    def settings(self) -> dict[str, Any]:
+        training = {"train_steps": self.train_steps, "batch": _BATCH, "learning_rate": _LEARNING_RATE}
+        return {"task": self.task, "test_lengths": self.test_lengths, **training}
+
+    def measure(self, cell: Cell, context: Context) -> dict[str, Any]:
+        task = _FAMILIES[self.task].task(cell["difficulty"])
+        model = task.model().to(context.device)
+        self.train(model, task, cell["n"], context.generator("train", cell))
+        # Every training length of a run meets the same test words. One causal pass serves all test lengths.
+        words = context.generator("test", cell["difficulty"], cell["run"])
+        tokens = task.sample(_BATCH * _TEST_BATCHES, self.test_lengths[-1], words)
+        with torch.no_grad():
+            outputs = torch.cat([model(batch) for batch in tokens.split(_BATCH)])
+        targets = task.targets(tokens)
+        if targets[:, min(cell["n"], self.test_lengths[0]) - 1].isnan().all():
+            raise ValueError("the shortest words have no defined answer at this difficulty")
+        train_loss, *test_loss = (
+            float(_loss(outputs[:, n - 1], targets[:, n - 1])) for n in (cell["n"], *self.test_lengths)
+        )
+        margin = positional_margin(model)
+        return {
+            "train_loss": train_loss,
+            "test_loss": test_loss,
+            "plateau": test_loss[-1],
+            "baseline": float(_loss(targets[:, -1].nanmean(0), targets[:, -1])),
+            "positional_margin": margin if math.isfinite(margin) else None,
+        }
+
+    def train(self, model: LimitTransformer, task: Task, length: int, generator: torch.Generator) -> None:
+        optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.train_steps)
+        for _ in range(self.train_steps):
+            tokens = task.sample(_BATCH, length, generator)
+            optimiser.zero_grad()
+            _loss(model(tokens), task.targets(tokens)).backward()
+            optimiser.step()
+            schedule.step()
+
+    def memory(self, cell: Cell) -> float:
+        heads = cell["difficulty"] if self.task == "kgram" else 1
+        return _BATCH * (2 * cell["n"] + self.test_lengths[-1]) * (1000 + 300 * heads)
+
+
+def _loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean squared error over the targets that are defined."""
+    defined = ~targets.isnan()
+    return ((outputs - targets.nan_to_num()) * defined).square().sum() / defined.sum().clamp(min=1)

@@ -1,0 +1,8 @@
+"""What an experiment needs in order to run, resume and scale out. See docs/new-experiment.md."""
+
+from sizegen.experiments._results.folders import Cell
+from sizegen.experiments._runner.cells import run_numbers, size_cells, sorted_counts
+from sizegen.experiments._runner.experiment import Context, Experiment
+from sizegen.experiments._runner.loop import RunOptions, run
+
+__all__ = ["Cell", "Context", "Experiment", "RunOptions", "run", "run_numbers", "size_cells", "sorted_counts"]

@@ -64,9 +64,11 @@ app.add_typer(length)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    given = sys.argv[1:] if arguments is None else arguments
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    if given in ([], ["length"]):
+        given.append("--help")
     try:
-        status = app(given or ["--help"], prog_name="sizegen", standalone_mode=False)
+        status = app(given, prog_name="sizegen", standalone_mode=False)
     except typer.TyperException as error:
         complain(error.format_message())
         status = error.exit_code

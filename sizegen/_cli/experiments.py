@@ -290,13 +290,13 @@ def plateau(
 
 
 def plot(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A result folder, finished or not.")],
+    folder: Annotated[str, Argument(metavar="DIR", help="A result folder, finished or not.")],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A .png, .pdf or .svg file.  [default: DIR/figure.png]")
+        str | None, Option(metavar="FILE", help="A .png, .pdf or .svg file.  [default: DIR/figure.png]")
     ] = None,
     json: Json = False,
 ) -> None:
     """Redraw a result folder's figure from its records."""
     show_result(sizegen.experiments.plot(folder, out), json)
     if not json:
-        say(f"The figure is in {shlex.quote(str(out or folder / 'figure.png'))}")
+        say(f"The figure is in {shlex.quote(out or str(Path(folder, 'figure.png')))}")

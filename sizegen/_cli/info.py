@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -9,9 +8,7 @@ from sizegen._cli.output import say, show_json
 
 @grouped
 def info(
-    file: Annotated[
-        Path, Argument(metavar="FILE", help="A mesh, point cloud or graph file, or a TU folder.")
-    ],
+    file: Annotated[str, Argument(metavar="FILE", help="A mesh, point cloud or graph file, or a TU folder.")],
     reading: Reading,
     json: Json = False,
 ) -> None:
@@ -23,7 +20,7 @@ def info(
         show_json(facts)
         return
     notes = facts.pop("notes")
-    say(str(file), "bold")
+    say(file, "bold")
     for name, value in facts.items():
         say(f"  {name.replace('_', ' '):<18} {_spell(value)}")
     for note in notes:

@@ -14,6 +14,7 @@ from sizegen.domains._graphons import BlockModel, Graphon
 from sizegen.domains._large_graph import LargeGraph
 from sizegen.domains._points import MeshSurface, PointSet
 from sizegen.domains._surfaces import Sphere, Torus
+from sizegen.io._paths import user_path
 
 
 def _constant(x: Tensor, y: Tensor) -> Tensor:
@@ -49,7 +50,9 @@ def load(
     if alpha is not None and source not in _GRAPHONS:
         raise ValueError(f"alpha applies only to the built-in graphons: {', '.join(_GRAPHONS)}")
     if not isinstance(source, Domain) and source not in _SHAPES and source not in _GRAPHONS:
-        return _read(Path(source), kind=kind, directed=directed, header=header, weighted=weighted)
+        return _read(
+            user_path("source", source), kind=kind, directed=directed, header=header, weighted=weighted
+        )
     if kind is not None or directed or header is not None or not weighted:
         raise ValueError("kind, directed, header and weighted apply only to files")
     if isinstance(source, Domain):
@@ -70,6 +73,8 @@ def _read(path: Path, **options: Any) -> Domain:
     elif isinstance(content, io.GraphFile):
         domain = LargeGraph(content.graph, name=path.name)
     else:
-        raise io.FileError(f"{path}: a domain is one mesh, point cloud or graph")
+        raise io.FileError(
+            f"{path}: a domain is one mesh, point cloud or graph; a TU data set suits transfer"
+        )
     domain.notes = content.notes
     return domain

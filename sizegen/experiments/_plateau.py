@@ -1,7 +1,7 @@
 """`length plateau`: train a limit transformer on short words, and measure its loss on much longer ones."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
@@ -23,11 +23,10 @@ from sizegen.experiments._runner import (
 )
 from sizegen.theory._checks import whole_number
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
+from sizegen.theory.limit._tasks import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Task = SimpleTask | ModPTask | KGramTask
 
 _BATCH = 32
 _TEST_BATCHES = 4
@@ -37,7 +36,7 @@ _POOR_FIT = 0.1  # of the loss of a constant answer
 
 
 class _Family(NamedTuple):
-    task: type[Task]
+    task: Callable[[int], Task]
     symbol: str
     difficulties: tuple[int, ...]
 

@@ -1,4 +1,4 @@
-"""What a file can hold. Each type has `notes`: sentences on what was dropped or assumed."""
+"""What a file can hold."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Mesh:
     """A surface: float64 `vertices` (V, 3) in file order, int64 `faces` (F, 3), and their total `area`.
 
-    No two faces have the same three corner positions.
+    No two faces have the same three corner positions. `notes` say what was dropped or assumed.
     """
 
     vertices: NDArray[np.float64]
@@ -29,7 +29,7 @@ class Mesh:
 
 @dataclass(frozen=True, eq=False)
 class PointCloud:
-    """Finite float64 `points` (n, c), in file order."""
+    """Finite float64 `points` (n, c), in file order, and `notes` on how they were read."""
 
     points: NDArray[np.float64]
     notes: tuple[str, ...] = ()
@@ -37,7 +37,10 @@ class PointCloud:
 
 @dataclass(frozen=True, eq=False)
 class GraphFile:
-    """A `graph` whose node i the file calls `node_ids[i]`: int64 ids, or an object array of names."""
+    """A `graph` whose node i the file calls `node_ids[i]`: int64 ids, or an object array of names.
+
+    `notes` say what was dropped or assumed.
+    """
 
     graph: Graph
     node_ids: NDArray[Any]
@@ -50,6 +53,7 @@ class GraphCollection:
 
     `labels` (G,) holds int64 classes 0..C-1, and the files call class c `label_values[c]`.
     `node_labels` are int64 as in the files, (n,) or (n, k); `node_attributes` are float32 (n, a).
+    `notes` say what was dropped or assumed.
     """
 
     graph: Graph

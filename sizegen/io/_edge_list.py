@@ -1,7 +1,6 @@
 """A text table as a list of edges."""
 
 import re
-import unicodedata
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph, number_nodes
 from sizegen.io._layout import Layout, header_or_data
 from sizegen.io._messages import quoted
+from sizegen.io._names import number_names, sort_names
 from sizegen.io._options import Options
 from sizegen.io._source import Source
 from sizegen.io._table import CellType, NameAmongIds, TableReader
@@ -55,18 +55,21 @@ def read_edge_list(source: Source, layout: Layout, options: Options) -> GraphFil
         if options.kind != "graph":
             raise
         notes.append("Not every id is a whole number, so all were read as names.")
+        has_integer_ids = False
         reader, columns = read_as("name")
     notes += reader.notes
     weights = columns.pop() if weight else None
-    ends = np.stack(columns)
+    ends = np.concatenate(columns)
     del columns
+    names, ends = ([], ends) if has_integer_ids else number_names(ends)
+    ends = ends.reshape(2, -1)
     if weights is not None and (weights != 1).any():
         notes.append(f"Read {layout.describe(weight)} as edge weights; --unweighted ignores it.")
     _require_declared_edges(layout, ends.shape[1])
 
-    if reader.codes:
-        _check_header(layout, endpoints, reader.codes, ends, options)
-        node_ids, ranks = _sort_names(list(reader.codes), notes)
+    if names:
+        _check_header(layout, endpoints, names, ends, options)
+        node_ids, ranks = sort_names(names, notes)
         ends = ranks[ends]
     elif konect_banner(layout)[0] == "bip":
         left, right = number_nodes(ends[:1]), number_nodes(ends[1:])
@@ -147,37 +150,15 @@ def _require_declared_edges(layout: Layout, rows: int) -> None:
 
 
 def _check_header(
-    layout: Layout, endpoints: list[int], codes: dict[str, int], ends: np.ndarray, options: Options
+    layout: Layout, endpoints: list[int], names: list[str], ends: np.ndarray, options: Options
 ) -> None:
     """Among names, what tells a header from a first edge is that its words are not used again."""
     if options.header is not None or layout.find("weight"):
         return
     if layout.header:
-        if layout.names and any(layout.names[column] in codes for column in endpoints):
+        if layout.names and any(layout.names[column] in names for column in endpoints):
             raise header_or_data(layout.header)
         return
     is_known_data = layout.names or any(map(layout.is_numeric, layout.columns))
     if not is_known_data and not np.isin(ends[:, 1:], ends[:, 0]).any():
         raise header_or_data(layout.sample[0])
-
-
-def _sort_names(names: list[str], notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct names in order, and the place of each given name among them."""
-    # Names that look the same are the same, however the accents and spaces were typed.
-    text = unicodedata.normalize("NFC", "\n".join(names)).replace("\xa0", " ")
-    names = text.split("\n")
-    order = sorted(range(len(names)), key=names.__getitem__)
-    ordered = np.array(names, dtype=object)[order]
-    is_new = np.concatenate([[True], ordered[1:] != ordered[:-1]])
-    ranks = np.empty(len(names), dtype=np.int64)
-    ranks[order] = np.cumsum(is_new) - 1
-
-    loose = unicodedata.normalize("NFKC", text + "\n").casefold().replace(".\n", "\n").split("\n")[:-1]
-    if len(set(loose)) < is_new.sum():
-        first: dict[str, str] = {}
-        name, key = next((n, k) for n, k in zip(names, loose, strict=True) if first.setdefault(k, n) != n)
-        notes.append(f"Kept similar names, such as {quoted(first[key])} and {quoted(name)}, apart.")
-    if escaped := re.search(r"\\x[89a-f][0-9a-f]", text):
-        name = names[text.count("\n", 0, escaped.start())]
-        notes.append(f"Names such as {quoted(name)} hold escapes; save the file as UTF-8 to spell them.")
-    return ordered[is_new], ranks

@@ -28,7 +28,7 @@ def read_table(source: Source, options: Options) -> GraphFile | PointCloud:
         return read_edge_list(source, layout, options)
     if options.header is None and layout.header is None and _starts_with_column_numbers(layout):
         raise header_or_data(layout.sample[0])
-    return read_point_table(source, layout)
+    return read_point_table(source, layout, options)
 
 
 def _lists_edges(source: Source, layout: Layout) -> bool:

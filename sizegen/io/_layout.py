@@ -37,7 +37,7 @@ class Layout:
     columns: list[int] = field(default_factory=list)
     header: Row | None = None
     names: list[str] = field(default_factory=list)
-    declared_rows: int | None = None
+    row_count: Row | None = None  # a line above the table that gives its length
     notes: list[str] = field(default_factory=list)
 
     def fits(self, cells: list[str]) -> bool:
@@ -174,9 +174,8 @@ def _find_start(rows: list[Row], layout: Layout, numeric: list[int], header: boo
         for index, row in enumerate(top):
             if _all_numbers(row.cells) and layout.fits(row.cells):
                 break
-            if _is_known_header(row.cells, bool(numeric) or len(rows) == 1) and len(
-                row.cells
-            ) <= layout.width + 1 + row.cells.count(""):
+            is_narrow = len(row.cells) <= layout.width + 1 + row.cells.count("")
+            if is_narrow and _is_known_header(row.cells, bool(numeric) or len(rows) == 1):
                 return index, True
 
     fitting = [index for index, row in enumerate(top) if layout.fits(row.cells)]
@@ -199,14 +198,10 @@ def _find_start(rows: list[Row], layout: Layout, numeric: list[int], header: boo
 
 def _skip_title(row: Row, layout: Layout, header: bool | None) -> None:
     cells = filled(row.cells)
-    if (
-        len(cells) == 1
-        and re.fullmatch(r"[0-9]{1,30}", cells[0])
-        and layout.declared_rows is None
-        and not header
-    ):
+    is_count = len(cells) == 1 and re.fullmatch(r"[0-9]{1,30}", row.cells[0])
+    if is_count and layout.row_count is None and not header:
         # XYZ and PTS files may open with their length.
-        layout.declared_rows = int(cells[0])
+        layout.row_count = row
         layout.notes.append(f"Read line {row.number}, {quoted(cells[0])}, as the number of rows.")
     elif _mostly([is_number(cell) for cell in cells]) and not header:
         raise ValueError(

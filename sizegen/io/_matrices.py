@@ -111,7 +111,7 @@ def read_npz(source: Source, options: Options) -> GraphFile:
         if not {"format.npy", "shape.npy", "data.npy"} <= set(archive.namelist()):
             raise ValueError(
                 f"a zip archive of {quoted(', '.join(archive.namelist()))}, not a matrix saved by "
-                "scipy.sparse.save_npz; unpack an archive, and save a spreadsheet as CSV"
+                "scipy.sparse.save_npz; unpack an archive, save an array as NPY, and save a spreadsheet as CSV"
             )
         if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
             raise ValueError(
@@ -192,4 +192,4 @@ def read_npy(source: Source, options: Options) -> GraphFile | PointCloud:
         return build_graph(ends, None, number_nodes(ends), options.directed, [])
     if is_pairs and options.kind is None:
         raise edges_or_points(f"the array is integers of shape {array.shape}")
-    return point_cloud(array.astype(np.float64).reshape(len(array), -1), [])
+    return point_cloud(array.astype(np.float64).reshape(len(array), -1), [], options)

@@ -24,6 +24,7 @@ _TYPE_BYTES = {
     **dict.fromkeys(("int", "uint", "int32", "uint32", "float", "float32"), 4),
     **dict.fromkeys(("int64", "uint64", "double", "float64"), 8),
 }
+_TYPES = set(_TYPE_BYTES)
 _INDEX_NAMES = ("vertex_indices", "vertex_index")
 
 
@@ -108,11 +109,9 @@ def _read_header(source: Source) -> tuple[str, list[_Element], int]:
             case ["element", name, count] if count.isdecimal():
                 source.require_room(int(count), f"{quoted(name)} records", bytes_each=1)
                 elements.append(_Element(name, int(count), []))
-            case ["property", value, name] if elements and value in _TYPE_BYTES:
+            case ["property", value, name] if elements and value in _TYPES:
                 elements[-1].properties.append(_Property(name, value, None))
-            case ["property", "list", length, value, name] if elements and {length, value} <= set(
-                _TYPE_BYTES
-            ):
+            case ["property", "list", length, value, name] if elements and {length, value} <= _TYPES:
                 elements[-1].properties.append(_Property(name, value, length))
             case ["format" | "element" | "property", *_]:
                 raise ValueError(f"the header line {quoted(line)} is not valid PLY")

@@ -7,6 +7,7 @@ from sizegen.io._cells import is_missing, is_number, role
 from sizegen.io._contents import PointCloud
 from sizegen.io._layout import Layout
 from sizegen.io._messages import counted
+from sizegen.io._options import Options
 from sizegen.io._source import Source
 from sizegen.io._surface import require_finite
 from sizegen.io._table import TableReader
@@ -14,7 +15,7 @@ from sizegen.io._table import TableReader
 POINT_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts")
 
 
-def read_point_table(source: Source, layout: Layout) -> PointCloud:
+def read_point_table(source: Source, layout: Layout, options: Options) -> PointCloud:
     named = layout.find("x", "y", "z") or layout.find("x", "y")
     columns = named or [column for column in layout.columns if _holds_coordinates(layout, column)]
     if not columns:
@@ -28,10 +29,12 @@ def read_point_table(source: Source, layout: Layout) -> PointCloud:
         columns, points = columns[:3], points[:, :3]
     if ignored := [column for column in layout.columns if column not in columns]:
         notes.append(f"Ignored {layout.describe(ignored)}.")
-    return point_cloud(points, notes + reader.notes)
+    return point_cloud(points, notes + reader.notes, options)
 
 
-def point_cloud(points: NDArray[np.float64], notes: list[str]) -> PointCloud:
+def point_cloud(points: NDArray[np.float64], notes: list[str], options: Options) -> PointCloud:
+    if options.kind is None:
+        _refuse_other_tables(points)
     if extras := _name_extra_columns(points):
         notes.append(
             f"Ignored {counted(points.shape[1] - 3, 'column')} after x, y and z, taken for {extras}."
@@ -41,6 +44,19 @@ def point_cloud(points: NDArray[np.float64], notes: list[str]) -> PointCloud:
         notes.append(f"Read all {points.shape[1]:,} columns as coordinates.")
     require_finite(points, "points")
     return PointCloud(np.ascontiguousarray(points), tuple(notes))
+
+
+def _refuse_other_tables(points: NDArray[np.float64]) -> None:
+    rows, columns = points.shape
+    if rows == columns > 3 and (points == points.T).all():
+        doubt = "is symmetric, like an adjacency matrix; save a graph as edges or as Matrix Market"
+    elif rows <= 3 and columns >= 10:
+        doubt = "may have a point in each column; transpose it"
+    else:
+        return
+    raise ValueError(
+        f"the {rows:,} x {columns:,} table {doubt}, or pass --kind points if each row is a point"
+    )
 
 
 def _holds_coordinates(layout: Layout, column: int) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
 from sizegen.io._edges_or_points import read_table
@@ -12,6 +11,7 @@ from sizegen.io._matrices import read_matrix_market, read_npy, read_npz
 from sizegen.io._meshes import read_obj, read_off, read_stl
 from sizegen.io._messages import quoted
 from sizegen.io._options import KINDS, Options
+from sizegen.io._paths import user_path
 from sizegen.io._ply import read_ply
 from sizegen.io._source import Source
 from sizegen.io._surface import mesh_or_points
@@ -39,6 +39,8 @@ _UNREAD = {
     rb"\s*<(\?xml|!doctype|html)": "HTML or XML, and not GraphML",
     rb"""\s*(\{\s*"|\[\s*[\[{\r\n])""": "JSON, which is not read; save one edge or point to a row",
     rb"\s*(\*(vertices|network)\s|(strict\s+)?(di)?graph[^\r\n{]*\{)": "Pajek or DOT; save it as GraphML",
+    rb"\{\\rtf": "rich text; save it as plain text",
+    rb"# vtk DataFile|(# \.PCD|VERSION [0.]+7\s+FIELDS)|glTF[\x01\x02]": "VTK, PCD or glTF; save it as PLY",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the data with 'git lfs pull'",
 }
 
@@ -66,7 +68,7 @@ def read(
     Raises:
         FileError: in one line that names the file, the cause and any flag that settles it.
     """
-    path = Path(path)
+    path = user_path("the file name", path)
     options = Options(kind, directed, header, weighted)
     with naming(path):
         if kind is not None and kind not in KINDS:

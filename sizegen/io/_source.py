@@ -64,7 +64,9 @@ class Source:
 
     def text(self) -> TextIO:
         if b"\0" in self.start:
-            raise ValueError("the file is binary or UTF-16, where text was expected; save it as UTF-8")
+            raise ValueError(
+                "the file is in a binary format that is not read, or is UTF-16 text: then save it as UTF-8"
+            )
         # Escapes keep names distinct, and a stray byte in a comment harmless.
         return io.TextIOWrapper(self.binary(), encoding="utf-8-sig", errors="backslashreplace")
 

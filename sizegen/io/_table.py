@@ -7,7 +7,6 @@ skips comments and can say which cell is wrong.
 import math
 import re
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sizegen.io._cells import (
+    filled,
     is_blank,
     is_comment,
     is_missing,
@@ -26,22 +26,25 @@ from sizegen.io._cells import (
 )
 from sizegen.io._layout import Layout
 from sizegen.io._messages import counted, quoted
+from sizegen.io._names import pack_names
 from sizegen.io._source import Source
 
 CellType = Literal["id", "number", "name"]
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+# As a spreadsheet saves a long id, in 1.23457E+11. R's 1e+05 and NumPy's 18 decimals are exact.
+_ROUNDED = re.compile(r"\.[0-9]{2,5}[eE]\+?0?(?:[6-9]|[1-9][0-9])")
 _EXACT_IN_FLOAT = 2**53
 _NOT_PLAIN = ("#", "{", "\ufeff")
 _DTYPES = {"id": np.int64, "number": np.float64, "name": object}
 
 
 class NameAmongIds(ValueError):
-    """A column of whole numbers holds a word."""
+    """A column of whole numbers holds something else."""
 
 
-def to_id(cell: str) -> int | None:
+def _to_id(cell: str) -> int | None:
     """A whole number within int64, also when written as 7.0 or 7e+00."""
     if _INTEGER.fullmatch(cell):
         return int(cell) if abs(int(cell)) < 2**63 else None
@@ -60,7 +63,7 @@ def is_integer(cell: str) -> bool:
 
 
 class TableReader:
-    """Names come back as int64 codes, which `codes` explains."""
+    """A column of names comes back packed, as by `pack_names`."""
 
     def __init__(self, source: Source, layout: Layout, types: dict[int, CellType]) -> None:
         self._source, self._layout, self._types = source, layout, types
@@ -73,32 +76,34 @@ class TableReader:
             else _DTYPES[kind]
             for column, kind in types.items()
         }
+        self._has_float_ids = any(
+            types[c] == "id" and dtype is np.float64 for c, dtype in self._parsed_as.items()
+        )
         self._repeated_headers = 0
-        self.codes: defaultdict[str, int] = defaultdict()
-        self.codes.default_factory = self.codes.__len__
         self.notes = ["Read commas in numbers as decimal marks."] if self._decimal_comma else []
 
     def read(self) -> list[NDArray[Any]]:
         parts: list[list[NDArray[Any]]] = [[] for _ in self._types]
+        rows = 0
         for first_line, block in self._source.blocks():
             lines = block.split("\n")
             is_past_header = first_line >= self._layout.first_line
             columns = self._parse_plain(block, lines) if is_past_header else None
-            for part, kind, values in zip(
-                parts, self._types.values(), columns or self._parse_by_line(first_line, lines), strict=True
-            ):
-                if kind == "name":
-                    values = np.fromiter(map(self.codes.__getitem__, values), np.int64, len(values))
-                part.append(values)
+            columns = columns or self._parse_by_line(first_line, lines)
+            rows += len(columns[0])
+            for part, kind, values in zip(parts, self._types.values(), columns, strict=True):
+                part.append(pack_names(values) if kind == "name" else values)
         if self._repeated_headers:
             self.notes.append(f"Skipped {counted(self._repeated_headers, 'repeat')} of the header.")
-        columns = [np.concatenate(parts.pop(0)) for _ in self._types]
-        if self._layout.declared_rows not in (None, len(columns[0])):
+        self._require_declared_rows(rows)
+        return [np.concatenate(parts.pop(0)) for _ in self._types]
+
+    def _require_declared_rows(self, rows: int) -> None:
+        if (count := self._layout.row_count) and (declared := int(filled(count.cells)[0])) != rows:
             raise ValueError(
-                f"the number above the table, {self._layout.declared_rows:,}, is not its number of rows, "
-                f"{len(columns[0]):,}: the file is truncated, or pass --header if that line is a header"
+                f"line {count.number} has only the number {declared:,}, but {counted(rows, 'row')} follow: "
+                "the file is truncated, or that line lacks a value; pass --header if it is a header"
             )
-        return columns
 
     def _uses_decimal_comma(self) -> bool:
         numeric = [column for column, kind in self._types.items() if kind == "number"]
@@ -119,6 +124,8 @@ class TableReader:
         if any(mark in block for mark in _NOT_PLAIN) or (layout.header and layout.header.text in lines):
             return None
         if ("%" in block or "//" in block) and any(map(is_comment, lines)):
+            return None
+        if self._has_float_ids and _ROUNDED.search(block):
             return None
         if self._decimal_comma:
             if self._has_names or layout.separator == "," or "." in block:
@@ -207,7 +214,7 @@ class TableReader:
     def _convert(self, cell: str, kind: CellType, line: int, column: int) -> str | int | float:
         if kind == "name" and cell and not (cell.startswith("#") and is_missing(cell)):
             return cell
-        if kind == "id" and (value := to_id(cell)) is not None:
+        if kind == "id" and (value := _to_id(cell)) is not None and not _ROUNDED.search(cell):
             return value
         if kind == "number" and is_number(cell) and math.isfinite(number := to_float(cell)):
             is_grouped = "." in cell if self._decimal_comma else _THOUSANDS.fullmatch(cell)
@@ -220,12 +227,13 @@ class TableReader:
             raise ValueError(f"{place}: {quoted(cell)} is not a finite number written like the others")
         if is_missing(cell):
             raise ValueError(f"{place}: {quoted(cell)} stands for a missing value, not a node")
-        if is_number(cell) and not cell.isdecimal():
+        if _ROUNDED.search(cell):
             raise ValueError(
-                f"{place}: {quoted(cell)} is not a whole number, so not a node id; "
-                "pass --kind points if the rows are points"
+                f"{place}: {quoted(cell)} is an id that has lost digits, so nodes may have merged; "
+                "export the ids again, as text"
             )
+        or_points = ", or --kind points if the rows are points" if is_number(cell) else ""
         raise NameAmongIds(
-            f"{place}: {quoted(cell)} is not a whole number like the other ids; "
-            "pass --kind graph to read all ids as names"
+            f"{place}: {quoted(cell)} is not a whole number, so not a node id; "
+            f"pass --kind graph to read all ids as names{or_points}"
         )

@@ -26,7 +26,7 @@ _SCALES = np.geomspace(1, 1e-8, 400)  # the radii that a chain may use, relative
 
 
 class Bound(NamedTuple):
-    """A bound on a Rademacher complexity, beside the `trivial` one: the largest possible output."""
+    """A bound's `value` and `source`, beside the `trivial` bound: the largest possible output."""
 
     value: float
     trivial: float
@@ -34,6 +34,7 @@ class Bound(NamedTuple):
 
     @property
     def vacuous(self) -> bool:
+        """Whether it says no more than the trivial bound."""
         return self.value >= self.trivial
 
 

@@ -62,6 +62,7 @@ def test_plot_redraws_from_the_records_alone(tmp_path):
     assert (tmp_path / "a" / "figure.png").read_bytes() == original
     assert sizegen("plot", "a", "--out", "paper.pdf").exit_code == 0
     assert (tmp_path / "paper.pdf").read_bytes().startswith(b"%PDF")
+    assert "must end in .png, .pdf or .svg" in sizegen("plot", "a", "--out", "paper.pgf").stderr
 
 
 def test_a_file_name_stays_text(tmp_path):
@@ -79,6 +80,27 @@ def test_a_folder_name_stays_text_on_resuming():
     assert sizegen(*command).stderr == "Cells already in [red]\\x1b[2J\\n$a$: 1; to run: 0\n"
 
 
+def test_a_printed_result_spells_out_control_codes():
+    result = experiments.sweep(domains.BlockModel([[0.5]], name="a\x1b[2J\nb"), sizes=[8], runs=1)
+    assert str(result).startswith("a\\x1b[2J\\nb, alpha = 1")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    home.mkdir()
+    (home / "p.xyz").write_text("0 0 0\n1 0 0\n0 2 0\n")
+    assert sizegen("sweep", "~/p.xyz", *QUICK, "--out=~/a").exit_code == 0
+    assert sizegen("plot", "~/a", "--out=~/b.svg").exit_code == sizegen("info", "~/p.xyz").exit_code == 0
+    assert os.listdir(tmp_path) == ["home"] and {"a", "b.svg"} <= set(os.listdir(home))
+
+
+@pytest.mark.parametrize(("group", "command"), [([], "sweep"), (["length"], "plateau")])
+def test_a_group_without_a_command_lists_its_commands(capsys, group, command):
+    with pytest.raises(SystemExit) as stopped:
+        main(group)
+    assert stopped.value.code == 0 and command in capsys.readouterr().out
+
+
 def test_a_long_title_stays_inside_the_figure():
     domain = domains.BlockModel(
         [[0.8, 0.1], [0.1, 0.4]], name="a_scan_of_the_reading_room_2024-03-01_cleaned_and_merged.graphml"
@@ -94,7 +116,10 @@ def test_a_long_title_stays_inside_the_figure():
     ("edit", "message"),
     [
         (lambda record: record.pop("error"), "the record of n = 16, run = 0 has no 'error'"),
-        (lambda record: record.update(error="small"), "the record of n = 16, run = 0 has an impossible value"),
+        (
+            lambda record: record.update(error="small"),
+            "the record of n = 16, run = 0 has an impossible value",
+        ),
         (lambda record: record.update(n=0), "line 2: there is no cell n = 0, run = 0"),
         (lambda record: record.update(n=8), "line 2: n = 8, run = 0 has other results on line 1"),
     ],
@@ -157,6 +182,8 @@ def test_reading_flags_are_passed_on(tmp_path, flags, rpe, tokens):
             for option, most in (("runs", "100,000"), ("steps", "10,000"))
         ),
         (["sweep", "--out", ""], "out is empty"),
+        *(([command, ""], "is empty; give a path") for command in ("sweep", "transfer", "info", "plot")),
+        (["plot", "file"], "give the folder"),
         (["sweep", "--out", "file"], "is a file"),
         (["sweep", "--out", "file/below"], "file/below: Not a directory"),
         (["sweep", "--runs", "many"], "--runs"),

@@ -11,6 +11,7 @@ from sizegen import domains
 from sizegen.domains._subgraphs import join_samples
 from sizegen.experiments import transfer
 from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._runner import display
 from sizegen.experiments._runner.experiment import Context
 from sizegen.experiments._transfer import tasks
 from sizegen.experiments._transfer.classifier import Classifier, scores
@@ -115,6 +116,12 @@ def test_a_cell_does_not_depend_on_the_others(tmp_path):
     (tmp_path / "a" / "results.jsonl").write_text("".join(lines[:-3]))  # its next cell has to train again
     with torch.no_grad():
         assert transfer(runs=2, out=tmp_path / "a", **QUICK).records == together.records
+
+
+def test_an_estimate_comes_first_and_changes_no_record(monkeypatch, capsys):
+    monkeypatch.setattr(display, "_LONG_WORK", 0)
+    assert transfer(runs=1, progress=True, **QUICK).records == transfer(runs=1, **QUICK).records
+    assert capsys.readouterr().err.startswith("Estimate: about ")
 
 
 def test_point_clouds_are_classes_too():

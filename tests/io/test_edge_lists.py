@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from sizegen import io
 from sizegen.io import _source
+from sizegen.io._names import number_names, pack_names
 
 PAIRS = [(10, 3), (3, 70), (70, 10), (70, 5)]
 NAMES = [("New York", "Zürich"), ("Zürich", "NA"), ("NA", "New York"), ("NA", "C#")]
@@ -89,6 +92,47 @@ def test_names(save, edges, template, header):
 )
 def test_ids_are_kept_exactly(save, edges, pairs):
     assert edges(io.read(save("e.csv", table("{},{}", pairs=pairs)))) == both_ways(pairs)
+
+
+def test_ids_with_exponents_are_read_only_if_they_are_exact(save, refusal, monkeypatch):
+    monkeypatch.setattr(_source, "_BLOCK_LENGTH", 100)
+    text = "from,to\n" + "1e+05,2\n" * 99
+    assert io.read(save("e.csv", text)).node_ids.tolist() == [2, 100_000]
+    assert "line 101, column 'to': '1.23E+11' is an id" in refusal(save("e.csv", text + "2,1.23E+11\n"))
+
+
+def test_ids_with_a_point_can_be_read_as_names(save, refusal, edges):
+    pairs = [("1501.001", "1501.0010"), ("1501.0010", "1502.5")]
+    path = save("e.csv", table("{},{}", "from,to\n", pairs))
+    assert "--kind graph" in refusal(path)
+    assert edges(io.read(path, kind="graph")) == both_ways(pairs)
+
+
+@pytest.mark.parametrize("mark", ["NA", "nan", "NULL", "?"])
+def test_a_name_that_may_mark_a_missing_value_is_noted(save, mark):
+    notes = io.read(save("e.csv", f"from,to\nann,bob\nbob,{mark}\n")).notes
+    assert f"Read '{mark}' as a node; if it marks a missing value, delete its rows." in notes
+
+
+@pytest.mark.parametrize(("first", "cause"), [("\t4", "has 1 column"), ("9\t", "or that line lacks a value")])
+def test_a_first_row_that_lacks_a_cell_is_not_taken_for_a_count(save, refusal, first, cause):
+    message = refusal(save("e.tsv", table("{}\t{}", f"{first}\n")))
+    assert "line 1" in message and cause in message
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.text("ab\xe9\u6905 ", min_size=1, max_size=4), min_size=1))
+def test_packed_names_are_numbered_exactly(names):
+    distinct, places = number_names(pack_names(names))
+    assert sorted(distinct) == sorted(set(names)) and [distinct[place] for place in places] == names
+
+
+def test_names_that_share_a_hash_stay_apart(monkeypatch):
+    factors = iter([np.ones(3, np.uint64), np.arange(1, 4, dtype=np.uint64)])
+    random = SimpleNamespace(integers=lambda *_, **__: next(factors))
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: random)
+    distinct, places = number_names(pack_names(["ab", "ba", "ab"]))
+    assert [distinct[place] for place in places] == ["ab", "ba", "ab"]
 
 
 def test_names_that_look_the_same_are_one_node(save):
@@ -194,6 +238,10 @@ def test_a_line_of_counts_is_skipped_as_a_header(save, refusal, edges, counts):
         (table("{},{}") + "#N/A,7\n", "line 5, column 1: '#N/A' stands for a missing value"),
         (table("{},{}") + "7,#REF!\n", "line 5, column 2: '#REF!' stands for a missing value"),
         (table("{},{}", pairs=NAMES) + "#N/A,NA\n", "line 5, column 1: '#N/A' stands for a missing value"),
+        (
+            table("{},{}", "from,to\n") + "1.23457E+11,7\n",
+            "line 6, column 'from': '1.23457E+11' is an id that has lost",
+        ),
         ("0\t747\n1\t4.257\n", "thousands"),
         ("a,0.5\nb,1.5\n", "--kind"),
         (table("{} -> {}"), "calls the two ends source and target"),

@@ -80,6 +80,17 @@ def test_damage_is_named(save, refusal, content, cause):
     assert cause in refusal(save("p.csv", content))
 
 
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [(np.eye(5)[::-1] / 2, "adjacency matrix"), (np.arange(60).reshape(3, 20) / 8, "transpose it")],
+)
+@pytest.mark.parametrize(("name", "write"), [("p.npy", np.save), ("p.txt", np.savetxt)])
+def test_a_table_that_is_unlike_points_is_asked(tmp_path, refusal, name, write, array, cause):
+    write(tmp_path / name, array)
+    assert cause in refusal(tmp_path / name) and "--kind points" in refusal(tmp_path / name)
+    assert np.array_equal(io.read(tmp_path / name, kind="points").points, array)
+
+
 @pytest.mark.parametrize("dtype", ["<f2", ">f4", "f8"])
 def test_npy(tmp_path, dtype):
     np.save(tmp_path / "p.npy", np.asfortranarray(POINTS, dtype))

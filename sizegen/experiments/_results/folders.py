@@ -41,6 +41,8 @@ def describe(cell: Cell) -> str:
 
 def read(folder: Path) -> list[Record]:
     """The folder's complete records. It takes no lock, so it also reads a sweep in progress."""
+    if folder.is_file():
+        raise FolderError(f"{folder} is a file; give the folder that holds {RECORDS}")
     if not (folder / RECORDS).is_file():
         raise FolderError(f"{folder} is not a result folder: it has no {RECORDS}")
     return _parse(folder / RECORDS)[0]

@@ -17,6 +17,7 @@ from rich.text import Text
 from sizegen.experiments._results import figures, folders
 from sizegen.experiments._results.folders import FolderError, Record
 from sizegen.io._messages import printable
+from sizegen.io._paths import user_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,10 +86,13 @@ class Result(ABC):
         return figure
 
     def save_figure(self, path: str | os.PathLike[str]) -> None:
-        """Writes the figure. The extension chooses the format: .png, .pdf, .svg and the others of Matplotlib."""
-        if Path(path).is_dir():
-            raise ValueError(f"{path} is a folder; name a file, such as figure.pdf")
-        folders.replace_file(Path(path), figures.encode(self.figure(), Path(path).suffix[1:] or "png"))
+        """Writes the figure to a .png, .pdf or .svg file."""
+        file = user_path("the figure's name", path)
+        if file.is_dir():
+            raise ValueError(f"{file} is a folder; name a file, such as figure.pdf")
+        if file.suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise ValueError(f"{file}: a figure's name must end in .png, .pdf or .svg")
+        folders.replace_file(file, figures.encode(self.figure(), file.suffix[1:]))
 
     def __str__(self) -> str:
         if not self.records:
@@ -172,19 +176,21 @@ def _cell_order(record: Record) -> list[tuple[str, Any]]:
 
 def load(folder: str | os.PathLike[str]) -> Result:
     """The result in a folder that this or any earlier release wrote, finished or not."""
-    found = folders.read(Path(folder))
+    folder = user_path("folder", folder)
+    found = folders.read(folder)
     if not found:
         raise FolderError(f"{folder} has no finished cells yet")
     name = str(found[0]["experiment"])
     if name not in _CLASSES:
         raise FolderError(f"{folder} holds the experiment {name!r}, which this release does not know")
-    result = _CLASSES[name](found, folder=Path(folder))
+    result = _CLASSES[name](found, folder=folder)
     result._check_stored()
     return result
 
 
 def plot(folder: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Result:
     """Redraws a folder's figure from its records, into `out` or else the folder's figure.png."""
+    folder = user_path("folder", folder)
     result = load(folder)
-    result.save_figure(Path(folder) / folders.FIGURE if out is None else out)
+    result.save_figure(folder / folders.FIGURE if out is None else out)
     return result

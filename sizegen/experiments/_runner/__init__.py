@@ -1,4 +1,4 @@
-"""What an experiment needs in order to run, resume and scale out. See docs/new-experiment.md."""
+"""What an experiment needs in order to run, resume and scale out. docs/experiments.md shows how to add one."""
 
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._runner.cells import run_numbers, size_cells, sorted_counts

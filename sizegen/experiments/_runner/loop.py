@@ -18,6 +18,7 @@ from sizegen.experiments._results.result import Failure
 from sizegen.experiments._runner import display, machine
 from sizegen.experiments._runner.execute import Outcome, execute
 from sizegen.experiments._runner.experiment import Context, Experiment, ResultType
+from sizegen.io._paths import user_path
 from sizegen.theory._checks import whole_number
 
 _WORKER_BYTES = 3e8  # a process that has imported torch
@@ -63,9 +64,9 @@ def run(
     A cell is a dict of JSON values, such as {"n": 256, "run": 0}. They start in the order given.
     """
     context = Context(whole_number("seed", seed, least=0, most=math.inf), machine.parse_device(device))
-    for name, given in (("out", out), ("scheduler", scheduler)):
-        if given == "":  # as from an unset shell variable
-            raise ValueError(f"{name} is empty; give a value, or leave it out")
+    folder = None if out is None else user_path("out", out)
+    if scheduler == "":  # as from an unset shell variable
+        raise ValueError("scheduler is empty; give an address, or leave it out")
     if workers is not None and scheduler is not None:
         raise ValueError("give workers or a scheduler, not both")
     if workers is not None:
@@ -73,7 +74,6 @@ def run(
     wanted = {cell_key(cell): cell for cell in cells}
     settings = json.loads(json.dumps({**experiment.settings(), "device": context.device.type}))
     identity = {"experiment": experiment.result._name, "seed": context.seed, "settings": settings}
-    folder = Path(out) if out is not None else None
     if isinstance(out, NewFolderIn):
         folder = Path(out) / _folder_name(identity, wanted)
 

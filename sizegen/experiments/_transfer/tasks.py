@@ -3,7 +3,6 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from sizegen.experiments._runner import (
     sorted_counts,
 )
 from sizegen.io._edges import to_matrix
+from sizegen.io._paths import user_path
 from sizegen.io._tu import read_tu
 from sizegen.theory._checks import whole_number
 
@@ -77,7 +77,8 @@ def load(source: TaskSource, sizes: Iterable[int] | None, test_samples: int | No
         same_block = 2 * np.eye(2) - 1
         classes = [domains.BlockModel(_EDGE_PROBABILITY[source] * (1 + c * same_block)) for c in _CONTRASTS]
         return SampledTask(classes, sizes, test_samples, name=source)
-    if not Path(source).is_dir():
+    folder = user_path("source", source)
+    if not folder.is_dir():
         raise ValueError(
             f"{source}: not a TU data set folder or a built-in task ({', '.join(_EDGE_PROBABILITY)})"
         )
@@ -85,7 +86,7 @@ def load(source: TaskSource, sizes: Iterable[int] | None, test_samples: int | No
         raise ValueError(
             "a data set fixes the sizes and the test samples: its smallest half and largest tenth"
         )
-    return DataSetTask(read_tu(Path(source)), Path(source).resolve().name)
+    return DataSetTask(read_tu(folder), folder.resolve().name)
 
 
 class SampledTask(Task):

@@ -12,12 +12,20 @@ from sizegen.theory.languages._read import AnyLanguage, machine_of
 
 
 class Comparison(NamedTuple):
-    """The verdict "equivalent" is always a proof: every pair of states was reached, and none differed."""
+    """What `compare` found.
+
+    Attributes:
+        verdict: "equivalent" is always a proof: every pair of states was reached, and none differed.
+        witness: A shortest word in just one language, and the first such in the alphabet's order.
+        accepted_by: The language that has the witness.
+        agree_up_to: When unknown: no word of at most this length is a witness.
+        reason: When unknown: why the search stopped.
+    """
 
     verdict: Literal["different", "equivalent", "unknown"]
-    witness: str | None = None  # a shortest word in just one language; the first in the alphabet's order
+    witness: str | None = None
     accepted_by: Literal["first", "second"] | None = None
-    agree_up_to: int | None = None  # when unknown: no word of at most this length is a witness
+    agree_up_to: int | None = None
     reason: str | None = None
 
 

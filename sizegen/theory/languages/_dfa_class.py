@@ -13,19 +13,35 @@ from sizegen.theory.languages._read import AnyLanguage, machine_of, minimal_dfa
 
 
 class Complexity(NamedTuple):
-    """A class's length complexity: the least length up to which any two of its languages differ."""
+    """A class's length complexity.
+
+    Attributes:
+        length: The least length up to which any two of its languages differ.
+        languages: How many it has.
+        exact: If not, a search was stopped, and both numbers are lower bounds.
+        bound: The paper's, as text.
+        reason: Why the search was stopped.
+    """
 
     length: int
     languages: int
-    exact: bool  # if not, a search was stopped, and both numbers are lower bounds
-    bound: str  # the paper's
+    exact: bool
+    bound: str
     reason: str | None = None
 
 
 class Identification(NamedTuple):
-    length: int  # from this training length on, no other DFA of at most `states` states fits
-    states: int  # of the minimal complete DFA
-    bound: int  # 2 states - 2
+    """What `identify` found.
+
+    Attributes:
+        length: From this training length on, no other DFA of at most `states` states fits.
+        states: Those of the minimal complete DFA.
+        bound: 2 `states` - 2.
+    """
+
+    length: int
+    states: int
+    bound: int
 
 
 def identify(

@@ -23,7 +23,7 @@ class Machine(NamedTuple):
 
 
 class Language(ABC):
-    """A language that was read from a text."""
+    """A language that was read from its `text`."""
 
     text: str
 

@@ -18,6 +18,7 @@ class Program(Language):
     empty word every count is 0 and every letter test is false.
 
     Attributes:
+        text: As it was given.
         letters: Those that it tests, in sorted order.
         size: Its letters, names and operators, plus the bits of its numbers.
         depth: The deepest nesting of counts.
@@ -49,6 +50,7 @@ class Program(Language):
         return 1 + sum(witnesses.values())
 
     def __call__(self, word: str) -> bool:
+        """Whether it accepts the word."""
         return bool(self.evaluate([word])[0])
 
     def evaluate(self, words: Iterable[str]) -> np.ndarray:

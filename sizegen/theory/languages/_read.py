@@ -49,6 +49,5 @@ def minimal_dfa(language: AnyLanguage, alphabet: str, budget: Budget) -> DFA:
         if machine.undecidable:
             error.add_note("the language may not be regular")
         raise
-    return explore(machine_of(dfa, alphabet, budget), alphabet, budget).to_dfa(
-        alphabet
-    )  # numbers it in order
+    # Explored again, to number its states in order.
+    return explore(machine_of(dfa, alphabet, budget), alphabet, budget).to_dfa(alphabet)

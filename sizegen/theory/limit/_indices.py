@@ -13,7 +13,10 @@ _TIE = 1e-12  # closer logits differ only by float64 rounding
 
 
 class ScalingIndex(NamedTuple):
-    """A bound with its hidden constant set to 1. It compares models, and certifies no length."""
+    """The `log10` of a bound's `formula`, with its hidden constant set to 1.
+
+    It compares models, and certifies no length.
+    """
 
     log10: float
     formula: str

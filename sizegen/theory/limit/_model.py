@@ -22,6 +22,13 @@ class LimitTransformer(nn.Module):
     Args:
         precision: With None, the bias is multiplied by log i, and `sizegen.attention` runs the layer. With p
             bits, the whole logit is multiplied by log N, and weights of at most 2^-p of the largest become 0.
+
+    Attributes:
+        embedding, position: `(vocabulary, width)` and `(period, width)`.
+        layers: Each has `query_key` and `value`, `(heads, width, width)`; `bias[h, t]`, for the key t places
+            back; and its MLP's linear layers, `expand` and `contract`.
+        readout: The linear layer that gives the outputs.
+        vocabulary, period, window, precision: As given. `precision` may be changed.
     """
 
     def __init__(
@@ -50,6 +57,7 @@ class LimitTransformer(nn.Module):
         self.readout = nn.Linear(width, outputs)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """The output at every position, each of which sees the tokens up to its own."""
         state = self._embed(tokens)
         for layer in self.layers:
             state = layer(state, self.precision)
@@ -62,17 +70,20 @@ class LimitTransformer(nn.Module):
             state = layer(state, self.precision, only_last=depth == len(self.layers))
         return self.readout(state[..., 0, :])
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _check(self, tokens: Tensor) -> None:
         if tokens.dim() == 0 or tokens.numel() == 0 or tokens.is_floating_point():
             raise ValueError("tokens must be a non-empty integer tensor of shape (..., N)")
         if tokens.min() < 0 or tokens.max() >= self.vocabulary:
             raise ValueError(f"tokens must be from 0 to {self.vocabulary - 1}")
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        self._check(tokens)
         residues = torch.arange(1, tokens.shape[-1] + 1, device=tokens.device) % self.period
         return nn.functional.embedding(tokens.long(), self.embedding) + self.position[residues]
 
 
 class Layer(nn.Module):
-    """`query_key` and `value` are `(heads, width, width)`; `bias[h, t]` is for the key t places back."""
+    """Attention, then an MLP; `LimitTransformer` describes the parameters."""
 
     def __init__(self, heads: int, width: int, window: int) -> None:
         super().__init__()
@@ -86,20 +97,20 @@ class Layer(nn.Module):
         keys = state.unsqueeze(-3).expand(*state.shape[:-2], len(self.bias), -1, -1)
         queries = keys[..., start:, :] @ self.query_key
         if precision is None:
-            bias = _TimesLogPosition(self.offset(start))
+            bias = _TimesLogPosition(self._offset(start))
             mixed = attention(queries, keys, keys, is_causal=not only_last, scale=1.0, bias=bias)
         else:
             mixed = self._attend_rounded(queries, keys, start, precision)
         state = state[..., start:, :] + torch.einsum("...hnd,hde->...ne", mixed, self.value)
         return state + self.contract(self.expand(state).relu())
 
-    def offset(self, start: int) -> rpe.Offset:
+    def _offset(self, start: int) -> rpe.Offset:
         # The first column is the 0 that distant keys are clamped to. Later keys are never seen.
         table = nn.functional.pad(self.bias.flip(1), (1, self.bias.shape[1]))
         return rpe.Offset(table, query_start=start)
 
     def _attend_rounded(self, queries: Tensor, keys: Tensor, start: int, precision: int) -> Tensor:
-        length, offset, parts = keys.shape[-2], self.offset(start), []
+        length, offset, parts = keys.shape[-2], self._offset(start), []
         positions = torch.arange(length, device=keys.device)
         step = max(1, _LOGITS_AT_ONCE // keys[..., 0].numel())
         for first in range(0, length - start, step):

@@ -62,10 +62,9 @@ def keep_blocks(model: LimitTransformer, word: Tensor, length: int, *, seed: int
 
 def _checked(model: LimitTransformer, word: Tensor, length: int) -> np.ndarray:
     whole_number("length", length, least=model.window + 2 * model.period)
-    if word.dim() != 1 or word.is_floating_point() or len(word) == 0:
-        raise ValueError("word must be a non-empty integer tensor of shape (N,)")
-    if word.min() < 0 or word.max() >= model.vocabulary:
-        raise ValueError(f"tokens must be from 0 to {model.vocabulary - 1}")
+    if word.dim() != 1:
+        raise ValueError(f"word must have shape (N,), not {tuple(word.shape)}")
+    model._check(word)
     return word.cpu().long().numpy()
 
 

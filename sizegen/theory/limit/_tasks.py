@@ -1,9 +1,6 @@
-"""The paper's three tasks. How their inputs are drawn is this project's choice.
+"""The paper's three tasks. How their inputs are drawn is this project's choice."""
 
-`sample(batch, length, generator)` gives tokens `(batch, length)`. `targets(tokens)` gives the answer for
-every prefix, `(batch, length, outputs)`, with NaN where it is 0 / 0. `model()` is a fresh model to train.
-"""
-
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +11,22 @@ from sizegen.theory._checks import whole_number
 from sizegen.theory.limit._model import LimitTransformer
 
 
+class Task(ABC):
+    @abstractmethod
+    def sample(self, batch: int, length: int, generator: Generator) -> Tensor:
+        """Tokens, `(batch, length)`."""
+
+    @abstractmethod
+    def targets(self, tokens: Tensor) -> Tensor:
+        """The answer for every prefix, `(batch, length, outputs)`, with NaN where it is 0 / 0."""
+
+    @abstractmethod
+    def model(self) -> LimitTransformer:
+        """A fresh model that can learn the task."""
+
+
 @dataclass(frozen=True)
-class SimpleTask:
+class SimpleTask(Task):
     """sin(omega (c_0 - c_1) / (c_0 + c_1)), where c_s counts token s. Token 2 is a distractor."""
 
     omega: float
@@ -37,7 +48,7 @@ class SimpleTask:
 
 
 @dataclass(frozen=True)
-class ModPTask:
+class ModPTask(Task):
     """The share of ones among the positions equal to `residue` modulo `period`."""
 
     period: int
@@ -53,9 +64,8 @@ class ModPTask:
         return (_uniform(generator, batch, length) < rates[:, torch.arange(length) % self.period]).long()
 
     def targets(self, tokens: Tensor) -> Tensor:
-        counted = (
-            torch.arange(1, tokens.shape[-1] + 1, device=tokens.device) - self.residue
-        ) % self.period == 0
+        positions = torch.arange(1, tokens.shape[-1] + 1, device=tokens.device)
+        counted = (positions - self.residue) % self.period == 0
         return ((tokens * counted).cumsum(-1) / counted.cumsum(-1))[..., None]
 
     def model(self) -> LimitTransformer:
@@ -63,7 +73,7 @@ class ModPTask:
 
 
 @dataclass(frozen=True)
-class KGramTask:
+class KGramTask(Task):
     """The distribution of the tokens that followed earlier occurrences of the last k."""
 
     k: int

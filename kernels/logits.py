@@ -134,9 +134,13 @@ def _add_term(
         logits += tl.load(table_of(term, place)) * reused
     elif KIND == structs.RADIAL:
         reused = _distances(term, place, rows, keys, SIZE, TRANSPOSED)
-        knot = knot_position(term, reused).to(tl.int32)
-        past_knot = reused * term.number - knot.to(tl.float32)
-        logits += look_up(table_of(term, place), knot) + past_knot * knot_slope(term, place, knot)
+        position = knot_position(term, reused)
+        knot = position.to(tl.int32)
+        past_knot = position - knot.to(tl.float32)
+        # A slope of -inf must not be multiplied by 0. On a knot the rise is 0, or NaN if the distance is.
+        on_knot = tl.minimum(reused, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        rise = tl.where(past_knot > 0, past_knot * knot_slope(term, place, knot), on_knot)
+        logits += look_up(table_of(term, place), knot) + rise
     elif KIND == structs.OFFSET:
         corner = offset_corner(term, place, rows, keys)
         before, after = offset_is_clamped(term, corner, rows, keys)

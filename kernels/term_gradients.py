@@ -19,7 +19,7 @@ from sizegen.kernels.logits import (
     table_of,
     unroll,
 )
-from sizegen.kernels.structs import Place, Term, Tokens, View
+from sizegen.kernels.structs import INFINITY, Place, Term, Tokens, View
 from sizegen.kernels.tiles import (
     add_features,
     add_vector,
@@ -173,10 +173,12 @@ def _add_term(
             first = tl.dot(gradient, factors, first, input_precision=V.precision)
         else:
             if KIND == structs.DISTANCE:
-                slope = tl.load(table_of(term, place))
+                by_distance = gradient * tl.load(table_of(term, place))
             else:
-                slope = knot_slope(term, place, knot_position(term, reused).to(tl.int32)) * term.number
-            pull = tl.where(reused > 0, gradient * slope / tl.where(reused > 0, reused, 1.0), 0.0)
+                # The gradient comes first: it is 0 where a slope is so steep that its product would overflow.
+                slope = knot_slope(term, place, knot_position(term, reused).to(tl.int32))
+                by_distance = gradient * tl.where(slope == -INFINITY, 0.0, slope) * term.number
+            pull = tl.where(reused > 0, by_distance / tl.where(reused > 0, reused, 1.0), 0.0)
             for axis in range(0, SIZE, 4):
                 along = displacements(term, place, rows, keys, axis, TRANSPOSED)
                 for index in tl.static_range(min(SIZE, 4)):

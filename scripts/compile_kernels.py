@@ -27,10 +27,11 @@ from triton.backends.compiler import GPUTarget
 
 from sizegen._ops import triton as backend
 from sizegen._ops.call import Call, Gradients, Kind, Rows, Term
-from sizegen._ops.triton import launch, table
+from sizegen._ops.triton import launch, tilings
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 LENGTH = 65_536
+SMALL_KERNELS = ("merge_splits", "prepare_rows", "prepare_keys")  # no matrix products, and little to hold
 MAIN_TERMS = ("none", "distance", "offset", "hops")
 OTHER_TERMS = ("radial", "walks", "low-rank", "mask", "flags", "key-mask", "points")
 
@@ -58,7 +59,7 @@ class Case(NamedTuple):
 def every_case() -> list[Case]:
     cases = []
     for chip in SHARED_BYTES:
-        for width, size in table.TILINGS:
+        for width, size in tilings.TILINGS:
             dtype = torch.float32 if width == 4 else torch.bfloat16
             cases += [Case(chip, dtype, size, ("distance",), pool) for pool in (False, True)]
             cases += [Case(chip, dtype, size, ("mask", "low-rank", "offset"), awkward=True)]
@@ -153,7 +154,7 @@ def compile_case(case: Case) -> list[Any]:
 
     with (
         mock.patch.object(launch, "start", compile_only),
-        mock.patch.object(table, "chip", lambda device: table.Chip(case.capability, 100)),
+        mock.patch.object(tilings, "chip", lambda device: tilings.Chip(case.capability, 100)),
     ):
         run_passes(case)
     return kernels
@@ -177,11 +178,7 @@ def check(case: Case) -> tuple[str, bool]:
         return f"{case}\n  FAILED: {error}", False
     lines, passed = [str(case)], True
     for kernel in kernels:
-        if kernel.name in (
-            "merge_splits",
-            "prepare_rows",
-            "prepare_keys",
-        ):  # no matrix products, and little to hold
+        if kernel.name in SMALL_KERNELS:
             continue
         registers, spills = registers_and_spills(kernel)
         unit = next((name for name in ("wgmma", "mma.sync") if name in kernel.asm["ptx"]), None)

@@ -1,4 +1,7 @@
-"""Exact attention with relative positional encodings, in linear memory."""
+"""Exact attention with relative positional encodings, in linear memory.
+
+Whatever has a leading underscore is private, and so is `sizegen.kernels`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,20 +12,34 @@ from sizegen._ops.attention import attention
 from sizegen._ops.cache import set_cache_budget
 
 if TYPE_CHECKING:
-    from sizegen import domains, experiments
+    from sizegen import domains, experiments, io, theory
     from sizegen.experiments import audit
 
-__all__ = ["Graph", "attention", "audit", "domains", "experiments", "nn", "rpe", "set_cache_budget"]
+__all__ = [
+    "Graph",
+    "attention",
+    "audit",
+    "domains",
+    "experiments",
+    "io",
+    "nn",
+    "rpe",
+    "set_cache_budget",
+    "theory",
+]
+
+# Pickles then hold the public names, and outlive a move of the files.
+Graph.__module__ = attention.__module__ = set_cache_budget.__module__ = __name__
 
 
 def __getattr__(name: str) -> Any:
-    """These need SciPy and more, so they load on first use."""
+    """The upper layers need SciPy and more, so they load on first use."""
     if name == "audit":
         return importlib.import_module("sizegen.experiments").audit
-    if name in ("domains", "experiments"):
+    if name in __all__:
         return importlib.import_module(f"sizegen.{name}")
     raise AttributeError(f"module 'sizegen' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

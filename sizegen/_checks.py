@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Integral
 
+import torch
 from torch import Tensor
 
 
@@ -11,7 +12,7 @@ def require_tensor(name: str, value: object, layout: str, min_dims: int, max_dim
     """`value` is a real tensor of `min_dims` to `max_dims` dimensions; `layout` describes them to the user."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor of shape {layout}, not {type(value).__name__}")
-    if value.is_nested or value.is_sparse or value.is_complex():
+    if value.is_nested or value.layout != torch.strided or value.is_complex():
         raise TypeError(f"{name} must be a real, strided tensor of shape {layout}")
     dims = value.dim()
     if dims < min_dims or (max_dims is not None and dims > max_dims):
@@ -30,6 +31,22 @@ def require_positive(name: str, value: float) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")
     return float(value)
+
+
+def require_rate(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value}")
+
+
+def require_pool(pool: str | None) -> None:
+    if pool is not None and pool != "mean":
+        raise ValueError(f"pool must be None or 'mean', not {pool!r}")
+
+
+def require_mask(name: str, value: Tensor, layout: str) -> None:
+    require_tensor(name, value, layout, 0)
+    if value.dtype != torch.bool and not value.is_floating_point():
+        raise TypeError(f"{name} must be bool or floating-point, not {value.dtype}")
 
 
 def require_device(name: str, value: Tensor, query: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Steps out of autocast and out of `torch.compile`, where either would spoil a computation."""
+"""Steps out of autocast, `torch.compile` and CUDA graphs, where they would spoil a computation."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,6 +8,9 @@ import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NO_CHANGE = contextlib.nullcontext()
+
+# For every op of this package. They plan on the host and fill a cache, neither of which a CUDA graph could replay.
+OP_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 
 
 def autocasts(device_type: str) -> bool:

@@ -6,8 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from sizegen import _dense_blocks
 from sizegen._modes import without_autocast
-from sizegen._problem import Problem, pairs_per_block, run_block
+from sizegen._problem import Problem
 from sizegen.rpe._base import checked_block
 
 
@@ -30,14 +31,14 @@ def attend(problem: Problem) -> Tensor:
 
 def _attend_segment(problem: Problem, rows: slice, cols: slice) -> Tensor:
     pairs_per_row = math.prod(problem.query.shape[:-2]) * (cols.stop - cols.start)
-    step = max(16, pairs_per_block(problem.query.device) // max(1, pairs_per_row))
-    recompute = problem.query.shape[-2] > step
-    if rows.stop - rows.start <= step:  # any loop would pin the length under torch.compile
-        output = run_block(_attend_rows, problem, rows, cols, recompute=recompute)
+    step = max(16, _dense_blocks.max_pairs(problem.query.device) // max(1, pairs_per_row))
+    if problem.query.shape[-2] <= step:  # any loop would pin the length under torch.compile
+        output = _attend_rows(problem, rows, cols)
     else:
-        blocks = [slice(start, min(start + step, rows.stop)) for start in range(rows.start, rows.stop, step)]
+        starts = range(rows.start, max(rows.stop, rows.start + 1), step)  # a segment may be empty
+        blocks, reads = [slice(start, min(start + step, rows.stop)) for start in starts], problem.tensors()
         output = torch.cat(
-            [run_block(_attend_rows, problem, block, cols, recompute=True) for block in blocks], -2
+            [_dense_blocks.run(_attend_rows, problem, block, cols, reads=reads) for block in blocks], -2
         )
     if problem.query_mass is not None:
         mass = problem.query_mass[..., None, rows, None].to(output.dtype)
@@ -60,8 +61,7 @@ def _attend_rows(problem: Problem, rows: slice, cols: slice) -> Tensor:
 
 def _logits(problem: Problem, rows: slice, cols: slice, custom: list[Tensor]) -> Tensor:
     query, dtype = problem.query, problem.query.dtype
-    scale = query.shape[-1] ** -0.5 if problem.scale is None else problem.scale
-    logits = scale * query[..., rows, :] @ problem.key[..., cols, :].mT
+    logits = problem.scale * query[..., rows, :] @ problem.key[..., cols, :].mT
     if logits.numel() == 0:
         return logits
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import sizegen
+
 # Triton reads this when a kernel is defined. The compile checks run in a process of their own, without it.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -26,6 +28,24 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def no_cache():
+    """Graph encodings are made again by every pass."""
+    budget = sizegen.set_cache_budget(0)
+    yield
+    sizegen.set_cache_budget(budget)
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sizegen._checks import require_broadcast, require_device, require_tensor
+from sizegen._checks import require_broadcast, require_device, require_mask, require_tensor
 from sizegen._modes import autocasts
-from sizegen._ops import values
+from sizegen._ops import checked
 from sizegen.rpe import Offset
 from sizegen.rpe._base import Bias, BuiltIn, Layout, split_summands
 
@@ -80,12 +80,16 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
     )
 
 
+def scale(given: float | None) -> float | None:
+    if isinstance(given, Tensor) and given.requires_grad:
+        raise TypeError("scale must be a number: it gets no gradient. To learn it, multiply the query by it")
+    return None if given is None else float(given)
+
+
 def mask(attn_mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """The mask with as many dimensions as the query, and not expanded."""
-    require_tensor("attn_mask", attn_mask, "(..., L, S)", 0)
+    require_mask("attn_mask", attn_mask, "(..., L, S)")
     require_device("attn_mask", attn_mask, query)
-    if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
-        raise TypeError(f"attn_mask must be bool or floating-point, not {attn_mask.dtype}")
     require_broadcast("attn_mask", attn_mask.shape, (*query.shape[:-1], key.shape[-2]), "(..., H, L, S)")
     missing = query.dim() - attn_mask.dim()
     return attn_mask[(None,) * missing] if missing else attn_mask
@@ -107,6 +111,7 @@ def with_causal_bias(bias: Bias | None, causal: Any, query: Tensor, key: Tensor)
 def biases(bias: Bias | None, query: Tensor, layout: Layout) -> tuple[list[BuiltIn], list[Bias]]:
     if bias is not None and not isinstance(bias, Bias):
         hint = "; pass a tensor as attn_mask" if isinstance(bias, Tensor) else ""
+        hint = "; call the module, and pass what it returns" if isinstance(bias, torch.nn.Module) else hint
         raise TypeError(f"bias must be a sizegen.rpe.Bias, not {type(bias).__name__}{hint}")
     built_in, custom = split_summands(bias)
     for part in built_in:
@@ -129,7 +134,7 @@ def segments(ptr: Tensor, query: Tensor, layout: Layout) -> Tensor:
         raise ValueError(
             f"with ptr, query and key must be equally long, not {layout.queries} and {layout.keys}"
         )
-    return values.segments(ptr, layout.keys)
+    return checked.segments(ptr, layout.keys)
 
 
 def masses(weights: Tensor, bounds: Tensor | None, query: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -142,4 +147,4 @@ def masses(weights: Tensor, bounds: Tensor | None, query: Tensor, layout: Layout
         raise ValueError(f"weights has {weights.shape[-1]} masses, but there are {layout.keys} keys")
     require_broadcast("weights", weights.shape, (*layout.batch, layout.keys), "(*batch, n)")
     wide = torch.float64 in (weights.dtype, query.dtype)
-    return values.masses(weights.to(torch.float64 if wide else torch.float32), bounds)
+    return checked.masses(weights.to(torch.float64 if wide else torch.float32), bounds)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from sizegen import _reference
+from sizegen._checks import require_pool, require_rate
 from sizegen._graph.panels import check_segments
 from sizegen._modes import uncompiled
 from sizegen._ops import arguments, backends, fused, handover
@@ -47,21 +48,19 @@ def attention(
             of mass 0 is padding: it outputs zero, and its features and coordinates may be NaN.
         ptr: The `(G + 1,)` bounds of a ragged batch, whose inputs are `(H, total, E)`.
         backend: `"auto"`, `"cpu"`, `"triton"` or `"reference"`. A named one runs, or says why it cannot.
-            `"auto"` gives a call with none of the four arguments above to torch's flash kernel, where that is faster.
+            `"auto"` gives a plain SDPA call to torch's flash kernel, where that is faster.
 
     Returns:
         `(..., H, L, Ev)`; pooled, `(..., H, Ev)`; pooled with `ptr`, `(G, H, Ev)`.
     """
-    if pool is not None and pool != "mean":
-        raise ValueError(f"pool must be None or 'mean', not {pool!r}")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, not {dropout_p}")
+    require_pool(pool)
+    require_rate("dropout_p", dropout_p)
     if ptr is not None and attn_mask is not None:
         raise ValueError("attn_mask cannot be combined with ptr; use weights, is_causal or a bias")
-    given = (query, key, value)
-    query, key, value = arguments.features(query, key, value, enable_gqa)
-    has_heads = given[0].dim() > 2 or given[1].dim() > 2 or given[2].dim() > 2
-    scale, causal = None if scale is None else float(scale), bool(is_causal)
+    features = arguments.features(query, key, value, enable_gqa)
+    has_heads = query.dim() > 2 or key.dim() > 2 or value.dim() > 2
+    query, key, value = features
+    scale, causal = arguments.scale(scale), bool(is_causal)
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         attn_mask, bias = None, arguments.with_causal_bias(bias, attn_mask, query, key)
     mask = None if attn_mask is None else arguments.mask(attn_mask, query, key)
@@ -71,9 +70,9 @@ def attention(
         if output is not None:
             return output if has_heads else output.squeeze(-3)
 
-    *batch, heads, queries, _ = query.shape
+    *batch, heads, queries, size = query.shape
     layout = Layout(tuple(batch), heads, queries, key.shape[-2])
-    chosen = _choose_backend(backend, query, value)
+    chosen = backends.choose(backend, query, value)
     built_in, custom = arguments.biases(bias, query, layout)
     segments = None if ptr is None else arguments.segments(ptr, query, layout)
     key_mass, total_mass = (
@@ -86,7 +85,7 @@ def attention(
         mask=mask,
         built_in=built_in,
         custom=custom,
-        scale=scale,
+        scale=size**-0.5 if scale is None else scale,
         causal=causal,
         dropout=0.0 if dropout_p == 1 else float(dropout_p),
         pool=pool is not None,
@@ -103,16 +102,6 @@ def attention(
     if not has_heads:
         output = output.squeeze(-2 if problem.pool else -3)
     return output if output.dtype == query.dtype else output.to(query.dtype)
-
-
-def _choose_backend(backend: str, query: Tensor, value: Tensor) -> str:
-    chosen = backends.resolve(backend, query.device, query.dtype)
-    limit = backends.TRITON_MAX_HEAD_SIZE
-    if chosen == "triton" and (query.shape[-1] > limit or value.shape[-1] > limit):
-        if backend == "triton":
-            raise RuntimeError(f"backend='triton' cannot run: it takes head sizes up to {limit}")
-        return "reference"
-    return chosen
 
 
 def _without_padding(problem: Problem) -> Problem:

@@ -19,7 +19,24 @@ from sizegen._ops import library
 from sizegen._ops.call import Call
 from sizegen._ops.library import Arguments, records_gradients
 
-_OPTIONAL, _SETTINGS = slice(1, 5), slice(5, None)  # of the op's arguments; the list of tensors is first
+_FIRST_TENSOR = 5  # where `Arguments.tensors` starts in `_spread`'s result
+
+
+@dataclass
+class _Opaque:
+    """Keeps `torch.func` from taking a list of settings for a container of inputs."""
+
+    settings: Sequence[Any]
+
+
+def _spread(flat: Sequence[Any]) -> tuple[Any, ...]:
+    """`Arguments` as a `Function` needs them: the settings, the four optional tensors, and each of the others."""
+    return _Opaque(flat[_FIRST_TENSOR:]), *flat[1:_FIRST_TENSOR], *flat[0]
+
+
+def _gathered(inputs: Sequence[Any]) -> Arguments:
+    """The inverse of `_spread`."""
+    return Arguments(list(inputs[_FIRST_TENSOR:]), *inputs[1:_FIRST_TENSOR], *inputs[0].settings)
 
 
 def attend(call: Call, pool: bool, backend: str) -> Tensor:
@@ -32,7 +49,7 @@ def attend(call: Call, pool: bool, backend: str) -> Tensor:
 def _eager_forward(*flat: Any) -> Sequence[Tensor]:
     tensors = flat[0]
     if records_gradients(tensors):
-        return _Attend.apply(_Opaque(flat[_SETTINGS]), *flat[_OPTIONAL], *tensors)
+        return _Attend.apply(*_spread(flat))
     if _have_tangents(tensors):
         _refuse_forward_mode()
     return library.attend(*flat)
@@ -42,8 +59,7 @@ def _eager_backward(
     upstream: Tensor, rows: Tensor, statistics: Tensor, wanted: list[bool], *flat: Any
 ) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
-        settings = _Opaque((wanted, *flat[_SETTINGS]))
-        return _AttendBackward.apply(settings, upstream, rows, statistics, *flat[_OPTIONAL], *flat[0])
+        return _AttendBackward.apply(upstream, rows, statistics, _Opaque(wanted), *_spread(flat))
     if _have_tangents([upstream]):
         _refuse_second_derivative()
     return library.attend_backward(upstream, rows, statistics, wanted, *flat)
@@ -57,13 +73,13 @@ def _have_tangents(tensors: Sequence[Tensor]) -> bool:
         return True
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    arguments = Arguments(*inputs)
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
     rows, statistics, pooled = output
-    ctx.mark_non_differentiable(statistics, rows if arguments.pool else pooled)
+    ctx.pool = Arguments(*inputs).pool
+    ctx.mark_non_differentiable(statistics, rows if ctx.pool else pooled)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(rows, statistics, *inputs[_OPTIONAL], *arguments.tensors)
-    ctx.settings, ctx.pool = inputs[_SETTINGS], arguments.pool
+    ctx.settings, *tensors = _spread(inputs)
+    ctx.save_for_backward(rows, statistics, *tensors)
 
 
 def _gradients(ctx: Any, wanted: Sequence[bool], of_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -72,9 +88,8 @@ def _gradients(ctx: Any, wanted: Sequence[bool], of_outputs: Sequence[Tensor | N
     if upstream is None or not any(wanted):
         return [None] * len(wanted)
     rows, statistics, *saved = ctx.saved_tensors
-    results = iter(
-        _eager_backward(upstream, rows, statistics, list(wanted), saved[4:], *saved[:4], *ctx.settings)
-    )
+    arguments = _gathered([ctx.settings, *saved])
+    results = iter(_eager_backward(upstream, rows, statistics, list(wanted), *arguments))
     return [next(results) if needed else None for needed in wanted]
 
 
@@ -92,13 +107,6 @@ def _refuse_forward_mode(ctx: Any = None, *_: Any) -> NoReturn:
     )
 
 
-@dataclass
-class _Opaque:
-    """Keeps `torch.func` from taking a call's lists of settings for containers of inputs."""
-
-    settings: tuple[Any, ...]
-
-
 def _with_stored_signature(function: Callable[..., Any]) -> Callable[..., Any]:
     """`Function.apply` asks for this at every call."""
     function.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
@@ -106,23 +114,21 @@ def _with_stored_signature(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Attend(torch.autograd.Function):
-    """Its inputs are the settings, the four optional tensors, and then `Arguments.tensors`."""
-
     generate_vmap_rule = True
     jvp = staticmethod(_refuse_forward_mode)
 
     @staticmethod
     @_with_stored_signature
     def forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return library.attend(inputs[5:], *inputs[1:5], *inputs[0].settings)
+        return library.attend(*_gathered(inputs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-        _save(ctx, (inputs[5:], *inputs[1:5], *inputs[0].settings), output)
+        _save(ctx, _gathered(inputs), output)
 
     @staticmethod
     def backward(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *[None] * 5, *_gradients(ctx, ctx.needs_input_grad[5:], of_outputs)
+        return *[None] * _FIRST_TENSOR, *_gradients(ctx, ctx.needs_input_grad[_FIRST_TENSOR:], of_outputs)
 
 
 class _AttendBackward(torch.autograd.Function):
@@ -134,8 +140,8 @@ class _AttendBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        wanted, *settings = inputs[0].settings
-        return tuple(library.attend_backward(*inputs[1:4], wanted, inputs[8:], *inputs[4:8], *settings))
+        upstream, rows, statistics, wanted, *rest = inputs
+        return tuple(library.attend_backward(upstream, rows, statistics, wanted.settings, *_gathered(rest)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

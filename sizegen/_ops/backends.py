@@ -5,6 +5,7 @@ import importlib
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from sizegen import _native
 from sizegen._modes import constant_when_compiled
@@ -30,17 +31,33 @@ def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str 
     return _why_no_triton(device, dtype)
 
 
+def require_name(name: str) -> str:
+    if name != "auto" and name not in NAMES:
+        raise ValueError(f"backend must be 'auto', 'cpu', 'triton' or 'reference', not {name!r}")
+    return name
+
+
 def resolve(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The back end that runs a call: the named one, or an error that says why it cannot."""
     if name == "auto":
         fast = "cpu" if device.type == "cpu" else "triton"
         return fast if why_unavailable(fast, device, dtype) is None else "reference"
-    if name not in NAMES:
-        raise ValueError(f"backend must be 'auto', 'cpu', 'triton' or 'reference', not {name!r}")
+    require_name(name)
     reason = why_unavailable(name, device, dtype)
     if reason is not None:
         raise RuntimeError(f"backend={name!r} cannot run: {reason}")
     return name
+
+
+def choose(name: str, query: Tensor, value: Tensor) -> str:
+    """`resolve`, for a call whose head sizes are known."""
+    chosen = resolve(name, query.device, query.dtype)
+    limit = TRITON_MAX_HEAD_SIZE
+    if chosen == "triton" and (query.shape[-1] > limit or value.shape[-1] > limit):
+        if name == "triton":
+            raise RuntimeError(f"backend='triton' cannot run: it takes head sizes up to {limit}")
+        return "reference"
+    return chosen
 
 
 def usable_device(name: str) -> torch.device:

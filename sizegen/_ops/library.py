@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from sizegen._modes import without_autocast
+from sizegen._modes import OP_TAGS, without_autocast
 from sizegen._ops import backends, driver
 from sizegen._ops.call import Call, Gradients, Kind, Rows, Term
 
@@ -22,8 +22,10 @@ class Arguments(NamedTuple):
     row_weight: Tensor | None
     segments: Tensor | None
     seed: Tensor | None
-    integers: list[int]  # the first row; then each term's kind, count of tensors and integer
-    reals: list[float]  # the dropout rate; then each term's cutoff
+    integers: list[
+        int
+    ]  # the first row; then each term's kind, count of tensors and `number`, if that is a position
+    reals: list[float]  # the dropout rate; then each term's `number`, if it is not
     scale: float
     causal: bool
     pool: bool
@@ -35,8 +37,10 @@ class Arguments(NamedTuple):
         tensors, integers, reals = [call.query, call.key, call.value], [call.first_row], [call.dropout]
         for kind, own, number in call.terms:
             tensors += own
-            integers += [kind.value, len(own), int(number) if kind is Kind.OFFSET else 0]
-            reals.append(number if kind is Kind.RADIAL else 0.0)
+            # A position must travel as an integer, or torch.compile would compile once for each.
+            integer, real = (int(number), 0.0) if kind is Kind.OFFSET else (0, float(number))
+            integers += [kind.value, len(own), integer]
+            reals.append(real)
         keep_rows = not pool or records_gradients(tensors)
         optional = (call.log_mass, call.row_weight, call.segments, call.seed)
         return cls(tensors, *optional, integers, reals, call.scale, call.causal, pool, keep_rows, backend)
@@ -71,19 +75,17 @@ def records_gradients(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-# The passes plan on the host and fill a cache, neither of which a CUDA graph could replay.
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 _SCHEMA = (
     "Tensor[] tensors, Tensor? log_mass, Tensor? row_weight, Tensor? segments, Tensor? seed, SymInt[] integers, "
     "float[] reals, float scale, bool causal, bool pool, bool keep_rows, str backend"
 )
 torch.library.define(
-    "sizegen::attend", f"({_SCHEMA}) -> (Tensor output, Tensor statistics, Tensor pooled)", tags=TAGS
+    "sizegen::attend", f"({_SCHEMA}) -> (Tensor output, Tensor statistics, Tensor pooled)", tags=OP_TAGS
 )
 torch.library.define(
     "sizegen::attend_backward",
     f"(Tensor upstream, Tensor output, Tensor statistics, bool[] wanted, {_SCHEMA}) -> Tensor[]",
-    tags=TAGS,
+    tags=OP_TAGS,
 )
 attend = torch.ops.sizegen.attend.default
 attend_backward = torch.ops.sizegen.attend_backward.default

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from sizegen._modes import without_autocast
 
 
-class BoundedLinear(nn.Module):
-    """Applies `matrix()`: the stored `weight`, or `left @ right` under a rank limit, scaled down to the cap.
+class _BoundedLinear(nn.Module):
+    """Applies `_matrix()`: the stored `weight`, or `left @ right` under a rank limit, scaled down to the cap.
 
     The norm comes from an SVD, since power iteration underestimates it and lets it pass the cap.
     """
@@ -24,7 +24,7 @@ class BoundedLinear(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.cap, self.rank = in_features, out_features, cap, rank
+        self.in_features, self.out_features, self._cap, self._rank = in_features, out_features, cap, rank
         if rank is None:
             self.weight = nn.Parameter(torch.empty(out_features, in_features))
         else:
@@ -40,19 +40,19 @@ class BoundedLinear(nn.Module):
             own = math.sqrt(3 / parameter.shape[1]) if name == "left" else bound
             nn.init.uniform_(parameter, -own, own)
 
-    def matrix(self) -> Tensor:
-        stored = self.weight if self.rank is None else self.left
+    def _matrix(self) -> Tensor:
+        stored = self.weight if self._rank is None else self.left
         with without_autocast(stored.device):
-            matrix = stored if self.rank is None else stored @ self.right
-            if self.cap is None:
+            matrix = stored if self._rank is None else stored @ self.right
+            if self._cap is None:
                 return matrix
             wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
             # An SVD raises on NaN, which should reach the loss as it would without a cap.
             norm = torch.linalg.svdvals(wide.nan_to_num(0, 0, 0))[0]
-            return (wide / (norm / self.cap).clamp(min=1)).to(matrix.dtype)
+            return (wide / (norm / self._cap).clamp(min=1)).to(matrix.dtype)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return nn.functional.linear(tokens, self.matrix(), self.bias)
+        return nn.functional.linear(tokens, self._matrix(), self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, cap={self.cap}, rank={self.rank}"
+        return f"{self.in_features}, {self.out_features}, cap={self._cap}, rank={self._rank}"

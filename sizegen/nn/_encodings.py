@@ -29,6 +29,7 @@ class _Encoding(nn.Module):
         return nn.Parameter(torch.zeros(self.num_heads, *per_head))
 
     def reset_parameters(self) -> None:
+        """Sets the parameters to zero, where the bias changes nothing."""
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
@@ -46,6 +47,7 @@ class Distance(_Encoding):
         self.weight = self._zeros()
 
     def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Distance:
+        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
         return rpe.Distance(points, self.weight, key_points=key_points)
 
 
@@ -60,13 +62,14 @@ class Radial(_Encoding):
         self.table = self._zeros(require_count("knots", knots, 2))
 
     def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Radial:
+        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
         return rpe.Radial(points, self.table, self.cutoff, key_points=key_points)
 
 
 class LowRank(_Encoding):
     """A learned bilinear form `f_i . weight[h] f_j` of per-token factors, such as a graph's eigenvectors.
 
-    Factors are `(n, rank)` or `(*batch, n, rank)`, and `weight` is `(num_heads, rank, rank)`.
+    `weight` is `(num_heads, rank, rank)`.
     """
 
     inputs = ("factors",)
@@ -76,6 +79,7 @@ class LowRank(_Encoding):
         self.weight = self._zeros(require_count("rank", rank), rank)
 
     def forward(self, factors: Tensor, key_factors: Tensor | None = None) -> rpe.LowRank:
+        """Takes `(n, rank)` or `(*batch, n, rank)` factors, and the keys' own for cross attention."""
         key_factors = factors if key_factors is None else key_factors
         rank = self.weight.shape[-1]
         for name, tensor in (("factors", factors), ("key_factors", key_factors)):
@@ -99,6 +103,7 @@ class Offset(_Encoding):
         self.table = self._zeros(2 * require_count("max_offset", max_offset, 0) + 1)
 
     def forward(self, query_start: int = 0) -> rpe.Offset:
+        """Takes the position of the first query, for decoding against cached keys."""
         return rpe.Offset(self.table, query_start=query_start)
 
 
@@ -113,6 +118,7 @@ class RandomWalk(_Encoding):
         self.weight = self._zeros(len(self.steps))
 
     def forward(self, graph: Graph) -> rpe.RandomWalk:
+        """Takes one graph over all tokens."""
         return rpe.RandomWalk(graph, self.weight, self.steps)
 
 
@@ -129,4 +135,5 @@ class ShortestPath(_Encoding):
         self.table = self._zeros(require_count("max_distance", max_distance, 0) + 2)
 
     def forward(self, graph: Graph) -> rpe.ShortestPath:
+        """Takes one graph over all tokens."""
         return rpe.ShortestPath(graph, self.table)

@@ -1,6 +1,5 @@
 """`torch.nn.MultiheadAttention`, computed by `sizegen.attention`."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from sizegen._checks import require_tensor
+from sizegen._ops import backends
 from sizegen._ops.attention import attention
+from sizegen.nn import _masks
 from sizegen.nn._tokens import join_heads, split_heads, without_padding
 from sizegen.rpe import Bias
 
@@ -17,11 +18,14 @@ class MultiheadAttention(nn.MultiheadAttention):
     """Torch's module, with its constructor, parameters and `state_dict`, plus the arguments of `sizegen.attention`.
 
     One default differs: `need_weights` is False, since the weights are the L x S array that this module avoids.
+
+    Args:
+        backend: As in `sizegen.attention`. It is an attribute too, which may be set later.
     """
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.backend = backend
+        self.backend = backends.require_name(backend)
         # While this is true, a TransformerEncoderLayer in eval mode skips `forward` for a kernel of its own.
         self._qkv_same_embed_dim = False
 
@@ -48,6 +52,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         """The output, and the attention weights if `need_weights`. As in torch's module, True in a mask hides.
 
         Args:
+            query: `(L, N, embed_dim)`; `(N, L, embed_dim)` if `batch_first`; or `(L, embed_dim)`. So is the output.
+            key: The same, with S tokens and `kdim` features.
+            value: The same, with S tokens and `vdim` features.
+            key_padding_mask: `(N, S)`.
+            need_weights: Also returns the weights, `(N, L, S)`, at that cost in memory.
+            attn_mask: `(L, S)` or `(N * num_heads, L, S)`.
+            average_attn_weights: If false, the weights are `(N, num_heads, L, S)`.
             is_causal: Hides the keys j > i; it needs no `attn_mask`.
             bias: An encoding from `sizegen.rpe`. Its per-token tensors are batch-first, whatever `batch_first` is.
             weights: Token masses, `(S,)` or `(N, S)`. Where L = S, a token of mass 0 outputs zero.
@@ -73,14 +84,14 @@ class MultiheadAttention(nn.MultiheadAttention):
         query, key, value = self._project(
             [without_padding(*pair) for pair in zip(inputs, masses, strict=False)]
         )
-        mask = _merged_mask(attn_mask, key_padding_mask, (*query.shape[:-1], cols))
+        mask = _masks.merged(attn_mask, key_padding_mask, (*query.shape[:-1], cols))
         if self.bias_k is not None or self.add_zero_attn:
             if bias is not None or weights is not None or ptr is not None:
                 raise ValueError(
                     "the keys of add_bias_kv and add_zero_attn have no place in a bias, weights or ptr"
                 )
             key, value, mask = self._with_extra_keys(
-                key, value, _with_causality(mask, is_causal, query, cols)
+                key, value, _masks.with_causality(mask, is_causal, query, cols)
             )
             is_causal = False
         if need_weights:  # they are the attention to an identity matrix, under the same dropout
@@ -154,38 +165,3 @@ class MultiheadAttention(nn.MultiheadAttention):
         if nested.layout == torch.jagged:  # torch adds two of these only if they share their offsets
             return torch.nested.nested_tensor_from_jagged(output, nested.offsets())  # type: ignore[attr-defined]
         return torch.nested.as_nested_tensor(list(output.split(lengths)))
-
-
-def _merged_mask(attn_mask: Tensor | None, padding: Tensor | None, logits: tuple[int, ...]) -> Tensor | None:
-    """The module's two masks as one in the op's sense, in which True is visible. `logits` is `(..., H, L, S)`."""
-    *batch, heads, rows, cols = logits
-    if attn_mask is not None:
-        _check_mask("attn_mask", attn_mask, [(rows, cols), (math.prod(batch) * heads, rows, cols)])
-        attn_mask = attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (*batch, heads))
-    if padding is not None:
-        _check_mask("key_padding_mask", padding, [(*batch, cols)])
-        padding = padding[..., None, None, :]
-    masks = [~mask if mask.dtype == torch.bool else mask for mask in (attn_mask, padding) if mask is not None]
-    return _intersection(*masks) if len(masks) == 2 else masks[0] if masks else None
-
-
-def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
-    layout = "(L, S) or (N * num_heads, L, S)" if name == "attn_mask" else "(N, S)"
-    require_tensor(name, mask, layout, 1)
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"{name} must be bool or floating-point, not {mask.dtype}")
-    if not any(mask.dim() == len(shape) and mask.shape == shape for shape in shapes):
-        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(mask.shape)}")
-
-
-def _with_causality(mask: Tensor | None, is_causal: bool, query: Tensor, cols: int) -> Tensor | None:
-    if not is_causal:
-        return mask
-    visible = query.new_ones(query.shape[-2], cols, dtype=torch.bool).tril()
-    return visible if mask is None else _intersection(mask, visible)
-
-
-def _intersection(first: Tensor, second: Tensor) -> Tensor:
-    if first.dtype == torch.bool:
-        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
-    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second

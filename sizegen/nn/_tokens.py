@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sizegen._checks import require_broadcast, require_device, require_tensor
-from sizegen._ops import values
+from sizegen._ops import checked
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
@@ -31,7 +31,7 @@ def mean(tokens: Tensor, weights: Tensor | None, ptr: Tensor | None) -> Tensor:
     summands = tokens.to(dtype)
     if weights is not None:
         wide = weights.to(torch.promote_types(weights.dtype, dtype))
-        masses, total = values.masses(wide, None if ptr is None else values.segments(ptr, count))
+        masses, total = checked.masses(wide, None if ptr is None else checked.segments(ptr, count))
         summands = summands * masses.to(dtype)[..., None]
     elif ptr is not None:
         total = ptr.diff()

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import dropout, gelu, layer_norm
 
-from sizegen._checks import require_count, require_positive, require_tensor
+from sizegen._checks import require_count, require_pool, require_positive, require_rate, require_tensor
 from sizegen._modes import uncompiled
-from sizegen._ops.attention import attention
+from sizegen._ops import backends
 from sizegen.nn import _pyg, _tokens
-from sizegen.nn._bounded import BoundedLinear
-from sizegen.rpe import Bias
+from sizegen.nn._bounded import _BoundedLinear
+from sizegen.nn._layer import _MLP, Context, _Attention, _Layer, input_names
 
 
 class Transformer(nn.Module):
@@ -25,6 +24,8 @@ class Transformer(nn.Module):
         in_features: Of each token.
         width: Of the hidden state, which the heads divide among them.
         out_features: Of the result.
+        depth: The number of layers.
+        num_heads: Of each attention. An encoding is for that many heads, or for 1.
         encodings: A module such as `sizegen.nn.ShortestPath`, or several, to be summed. Each layer gets a copy.
             Your own must return a `sizegen.rpe.Bias`, and name its forward's arguments in a tuple `inputs`.
         mlp_width: By default twice `width`.
@@ -34,7 +35,7 @@ class Transformer(nn.Module):
         norm: Whether to normalise the input of each attention and MLP. There is no gain, which would undo the cap.
         residual: Whether each attention and MLP adds to the state, or replaces it.
         pool: `"mean"` for one result a sequence or graph, None for one a token.
-        backend: As in `sizegen.attention`.
+        backend: As in `sizegen.attention`. It is an attribute too, which may be set later.
     """
 
     def __init__(
@@ -61,22 +62,23 @@ class Transformer(nn.Module):
         require_count("depth", depth)
         if require_count("width", width) % require_count("num_heads", num_heads):
             raise ValueError(f"width must be a multiple of num_heads, {num_heads}, not {width}")
-        if not 0 <= dropout <= 1:
-            raise ValueError(f"dropout must be between 0 and 1, not {dropout}")
-        if pool not in (None, "mean"):
-            raise ValueError(f"pool must be None or 'mean', not {pool!r}")
+        require_rate("dropout", dropout)
+        require_pool(pool)
         mlp_width = 2 * width if mlp_width is None else require_count("mlp_width", mlp_width)
         cap = None if cap is None else require_positive("cap", cap)
         rank = None if rank is None else require_count("rank", rank)
         encodings = _checked_encodings(encodings)
 
-        self.norm, self.residual, self.pool, self.backend = norm, residual, pool, backend
-        self._input_names = sorted({name for encoding in encodings for name in _inputs_of(encoding)})
-        self.embedding = BoundedLinear(in_features, width, cap)
+        self.backend, self._pool = backends.require_name(backend), pool
+        self._input_names = sorted({name for encoding in encodings for name in input_names(encoding)})
+        self.embedding = _BoundedLinear(in_features, width, cap)
         self.layers = nn.ModuleList(
             _Layer(
                 _Attention(width, num_heads, copy.deepcopy(encodings), dropout, cap, rank),
                 _MLP(width, mlp_width, out_features if index == depth - 1 else width, dropout, cap),
+                norm=norm,
+                residual=residual,
+                last=index == depth - 1,
             )
             for index in range(depth)
         )
@@ -115,96 +117,18 @@ class Transformer(nn.Module):
             raise ValueError(f"with ptr, x must have shape (total, in_features), not {tuple(x.shape)}")
 
         state = self.embedding(_tokens.without_padding(x, weights))
-        for index, layer in enumerate(self.layers):
-            last = index == len(self.layers) - 1
-            options = {
-                "weights": weights,
-                "ptr": ptr,
-                "pool": self.pool if last else None,
-                "backend": self.backend,
-            }
-            state = layer(state, inputs, options, self.norm, self.residual, last)
-        return state if self.pool else _tokens.without_padding(state, weights)
+        context = Context(inputs, weights, ptr, self.backend)
+        for index, layer in enumerate(self.layers, 1):
+            state = layer(state, context, self._pool if index == len(self.layers) else None)
+        return state if self._pool else _tokens.without_padding(state, weights)
 
     def matrices(self) -> dict[str, Tensor]:
-        """Each matrix as the model applies it, within the cap and the rank limit, by its module's name."""
+        """Each `(outputs, inputs)` matrix as it is applied, within the cap and the rank limit, by its module's name."""
         return {
-            name: module.matrix()
+            name: module._matrix()
             for name, module in self.named_modules()
-            if isinstance(module, BoundedLinear)
+            if isinstance(module, _BoundedLinear)
         }
-
-
-class _Layer(nn.Module):
-    def __init__(self, attention: nn.Module, mlp: nn.Module) -> None:
-        super().__init__()
-        self.attention, self.mlp = attention, mlp
-
-    def forward(
-        self,
-        state: Tensor,
-        inputs: dict[str, Any],
-        options: dict[str, Any],
-        norm: bool,
-        residual: bool,
-        last: bool,
-    ) -> Tensor:
-        update = self.attention(layer_norm(state, state.shape[-1:]) if norm else state, inputs, options)
-        if residual and options["pool"]:
-            state = _tokens.mean(state, options["weights"], options["ptr"])
-        state = state + update if residual else update
-        update = self.mlp(layer_norm(state, state.shape[-1:]) if norm else state)
-        return state + update if residual and not last else update
-
-
-class _Attention(nn.Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        encodings: list[nn.Module],
-        rate: float,
-        cap: float | None,
-        rank: int | None,
-    ) -> None:
-        super().__init__()
-        self.heads, self.rate = heads, rate
-        self.query, self.key, self.value, self.output = (
-            BoundedLinear(width, width, cap, rank=rank, bias=False) for _ in range(4)
-        )
-        self.encodings = nn.ModuleList(encodings)
-
-    def forward(self, state: Tensor, inputs: dict[str, Any], options: dict[str, Any]) -> Tensor:
-        bias: Bias | None = None
-        for encoding in self.encodings:
-            own = encoding(**{name: inputs[name] for name in _inputs_of(encoding)})
-            bias = own if bias is None else bias + own
-        query, key, value = (
-            _tokens.split_heads(project(state), self.heads) for project in (self.query, self.key, self.value)
-        )
-        heads = attention(
-            query, key, value, dropout_p=self.rate if self.training else 0.0, bias=bias, **options
-        )
-        return self.output(heads.flatten(-2) if options["pool"] else _tokens.join_heads(heads))
-
-
-class _MLP(nn.Module):
-    def __init__(
-        self, in_features: int, width: int, out_features: int, rate: float, cap: float | None
-    ) -> None:
-        super().__init__()
-        self.rate = rate
-        self.hidden, self.output = (
-            BoundedLinear(in_features, width, cap),
-            BoundedLinear(width, out_features, cap),
-        )
-
-    def forward(self, state: Tensor) -> Tensor:
-        return self.output(dropout(gelu(self.hidden(state)), self.rate, self.training))
-
-
-def _inputs_of(encoding: Any) -> tuple[str, ...]:
-    return getattr(encoding, "inputs", ())
 
 
 def _checked_encodings(encodings: Any) -> list[nn.Module]:
@@ -212,7 +136,7 @@ def _checked_encodings(encodings: Any) -> list[nn.Module]:
     for encoding in listed:
         if not isinstance(encoding, nn.Module):
             raise TypeError(f"encodings must be modules, such as sizegen.nn.Distance(4), not {encoding!r}")
-        names = _inputs_of(encoding)
+        names = input_names(encoding)
         if isinstance(names, str) or {"x", "weights", "ptr"} & set(names):
             raise ValueError(
                 f"{type(encoding).__name__}.inputs must be a tuple of names other than x, weights and ptr, "

@@ -11,3 +11,7 @@ from sizegen.rpe._offset import Offset
 from sizegen.rpe._points import Distance, Radial
 
 __all__ = ["Bias", "Distance", "LowRank", "Offset", "Radial", "RandomWalk", "ShortestPath"]
+
+# Pickles then hold the public names, and outlive a move of the files.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

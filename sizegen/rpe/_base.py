@@ -30,21 +30,25 @@ class Bias:
         raise NotImplementedError(f"{type(self).__name__} must define block(rows, cols)")
 
     def __add__(self, other: "Bias") -> "Bias":
+        """The sum of two encodings, which the kernels compute in one pass."""
         if not isinstance(other, Bias):
             return NotImplemented
-        return Sum(summands(self) + summands(other))
+        return _Sum(_summands(self) + _summands(other))
 
     def __radd__(self, other: int) -> "Bias":
         # The built-in sum() starts from 0.
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
 
-class Sum(Bias):
+class _Sum(Bias):
     def __init__(self, parts: list[Bias]) -> None:
-        self.parts = parts
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return sum, (self._parts,)  # so that no pickle names this class
 
     def block(self, rows: slice, cols: slice) -> Tensor:
-        first, *others = (part.block(rows, cols) for part in self.parts)
+        first, *others = (part.block(rows, cols) for part in self._parts)
         return sum(others, first)
 
 
@@ -52,6 +56,7 @@ class BuiltIn(Bias):
     """An encoding that the kernels compute themselves. `_block` defines what they must give."""
 
     def block(self, rows: slice, cols: slice) -> Tensor:
+        """The bias between queries `rows` and keys `cols`, broadcastable to `(..., H, rows, cols)`."""
         dtype = torch.float32
         for tensor in self._tensors().values():
             dtype = torch.promote_types(dtype, tensor.dtype)
@@ -91,14 +96,22 @@ class BuiltIn(Bias):
         require_broadcast(name, per_token.shape[:-2], leading, "the query's leading dimensions")
 
 
-def summands(bias: Bias) -> list[Bias]:
-    return bias.parts if isinstance(bias, Sum) else [bias]
+def bounds(name: str, span: slice, tokens: int | None = None) -> tuple[int, int]:
+    """The start and stop of a slice given to `block`, by an encoding that may not know the number of tokens."""
+    start, stop = span.start or 0, tokens if span.stop is None else span.stop
+    if stop is None or not 0 <= start <= stop or span.step not in (None, 1):
+        raise ValueError(f"{name} must be a slice(start, stop) with 0 <= start <= stop, not {span}")
+    return (start, stop) if tokens is None else (min(start, tokens), min(stop, tokens))
+
+
+def _summands(bias: Bias) -> list[Bias]:
+    return bias._parts if isinstance(bias, _Sum) else [bias]
 
 
 def split_summands(bias: Bias | None) -> tuple[list[BuiltIn], list[Bias]]:
     """The summands that the kernels know, and those that only their own `block` describes."""
     built_in, custom = [], []
-    for part in [] if bias is None else summands(bias):
+    for part in [] if bias is None else _summands(bias):
         if isinstance(part, BuiltIn) and type(part).block is BuiltIn.block:
             built_in.append(part)
         else:

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from sizegen._checks import require_tensor
 from sizegen._graph import Graph
-from sizegen.rpe._base import BuiltIn, Layout
+from sizegen.rpe._base import BuiltIn, Layout, bounds
 from sizegen.rpe._graph_rows import hop_rows, walk_rows
 
 
 class OfGraph(BuiltIn):
+    """An encoding of a graph, with one tensor of parameters. A subclass defines `_segment_block`."""
+
     def __init__(self, graph: Graph, name: str, parameters: Tensor, layout: str) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph must be a sizegen.Graph, not {type(graph).__name__}")
         require_tensor(name, parameters, layout, 2, 2)
-        if graph._adjacency[0].device != parameters.device:
+        if graph.device != parameters.device:
             raise ValueError(
                 f"graph is on {graph.device}, but {name} is on {parameters.device}; use graph.to()"
             )
@@ -32,11 +34,9 @@ class OfGraph(BuiltIn):
         for name, parameters in self._tensors().items():
             self._check_heads(name, parameters, layout)
 
-    def _bounds(self, rows: slice) -> tuple[int, int]:
-        start, nodes = rows.start or 0, self.graph.num_nodes
-        if start < 0 or (rows.stop is not None and rows.stop < start) or rows.step not in (None, 1):
-            raise ValueError(f"rows must be consecutive and count from 0, not {rows}")
-        return min(start, nodes), nodes if rows.stop is None else min(rows.stop, nodes)
+    def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
+        nodes = self.graph.num_nodes
+        return self._segment_block(slice(*bounds("rows", rows, nodes)), slice(0, nodes), dtype)[..., cols]
 
 
 def checked_steps(steps: Sequence[int]) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ def checked_steps(steps: Sequence[int]) -> tuple[int, ...]:
 class RandomWalk(OfGraph):
     """`sum_s weight[h, s] * n * (P ** steps[s])[i, j]`, with P the graph's transition matrix.
 
-    In a ragged batch, n is the size of the segment.
+    The powers are matrix powers. In a ragged batch, n is the size of the segment.
 
     Args:
         graph: One graph over all tokens.
@@ -68,15 +68,10 @@ class RandomWalk(OfGraph):
     def _tensors(self) -> dict[str, Tensor]:
         return {"weight": self.weight}
 
-    def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
-        return self.graph.num_nodes * self._weighted_powers(rows, cols, dtype)
-
     def _segment_block(self, rows: slice, segment: slice, dtype: torch.dtype) -> Tensor:
-        return (segment.stop - segment.start) * self._weighted_powers(rows, segment, dtype)
-
-    def _weighted_powers(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
-        powers = walk_rows(list(self.graph._adjacency), *self._bounds(rows), list(self.steps), dtype)
-        return torch.einsum("hs,sij->hij", self.weight.to(dtype), powers[..., cols])
+        span = (rows.start, rows.stop, segment.start, segment.stop)
+        powers = walk_rows(list(self.graph._adjacency), *span, list(self.steps), dtype)
+        return (segment.stop - segment.start) * torch.einsum("hs,sij->hij", self.weight.to(dtype), powers)
 
 
 class ShortestPath(OfGraph):
@@ -84,7 +79,7 @@ class ShortestPath(OfGraph):
 
     Args:
         graph: One graph over all tokens.
-        table: `(H, D + 2)`.
+        table: `(H, D + 2)`. An entry of -inf hides its pairs.
     """
 
     def __init__(self, graph: Graph, table: Tensor) -> None:
@@ -96,7 +91,7 @@ class ShortestPath(OfGraph):
     def _tensors(self) -> dict[str, Tensor]:
         return {"table": self.table}
 
-    def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
+    def _segment_block(self, rows: slice, segment: slice, dtype: torch.dtype) -> Tensor:
         cap = self.table.shape[1] - 2
-        hops = hop_rows(list(self.graph._adjacency), *self._bounds(rows))[:, cols]
+        hops = hop_rows(list(self.graph._adjacency), rows.start, rows.stop, segment.start, segment.stop)
         return self.table.to(dtype)[:, hops.clamp(max=cap).masked_fill(hops < 0, cap + 1)]

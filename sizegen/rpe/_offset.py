@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from sizegen._checks import require_tensor
-from sizegen.rpe._base import BuiltIn, Layout
+from sizegen.rpe._base import BuiltIn, Layout, bounds
 
 
 class Offset(BuiltIn):
     """`table[h, clamp(j - i, -R, R) + R]`. T5's bias is of this form, with R = 128.
 
     Args:
-        table: `(H, 2R + 1)`.
+        table: `(H, 2R + 1)`. An entry of -inf hides its pairs.
         query_start: The position of the first query, for decoding against cached keys.
     """
 
@@ -33,6 +33,6 @@ class Offset(BuiltIn):
 
     def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
         reach = self.table.shape[1] // 2
-        i = torch.arange(rows.start or 0, rows.stop, device=self.table.device) + self.query_start
-        j = torch.arange(cols.start or 0, cols.stop, device=self.table.device)
+        i = torch.arange(*bounds("rows", rows), device=self.table.device) + self.query_start
+        j = torch.arange(*bounds("cols", cols), device=self.table.device)
         return self.table.to(dtype)[:, (j - i[:, None]).clamp(-reach, reach) + reach]

@@ -8,6 +8,8 @@ from sizegen.rpe._base import BuiltIn, Layout
 
 
 class OfDistance(BuiltIn):
+    """An encoding that is a function of the distance between a query's point and a key's."""
+
     def __init__(self, points: Tensor, key_points: Tensor | None) -> None:
         self.points = points
         self.key_points = points if key_points is None else key_points
@@ -70,6 +72,7 @@ class Radial(OfDistance):
     Args:
         points: `(n, c)` or `(*batch, n, c)`.
         table: `(H, T)`, the values at T >= 2 evenly spaced knots on `[0, cutoff]`. The last one holds beyond.
+            A knot of -inf hides every distance that would read it.
         cutoff: The distance of the last knot.
         key_points: The keys' points, for cross attention; by default `points`.
     """
@@ -96,8 +99,15 @@ class Radial(OfDistance):
     def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
         table, last = self.table.to(dtype), self.table.shape[1] - 1
         position = (self._distances(rows, cols, dtype) * (last / self.cutoff)).clamp(max=last)
-        knot = position.detach().nan_to_num().long().clamp(max=last - 1)
-        return torch.lerp(table[:, knot], table[:, knot + 1], position - knot).movedim(0, -3)
+        knot = position.detach().nan_to_num().long()
+        # Interpolating would turn -inf into NaN, so it stays out of the arithmetic.
+        hides = table == -torch.inf
+        table = table.masked_fill(hides, 0)
+        next_hides, next_values = (torch.cat([x[:, 1:], x[:, -1:]], 1) for x in (hides, table))
+        next_values = torch.where(next_hides, table, next_values)
+        bias = torch.lerp(table[:, knot], next_values[:, knot], position - knot)
+        hidden = hides[:, knot] | (next_hides[:, knot] & (position > knot))
+        return bias.masked_fill(hidden, -torch.inf).movedim(0, -3)
 
     def _without_padding(self, real_queries: Tensor | None, real_keys: Tensor) -> "Radial":
         points, key_points = self._real_points(real_queries, real_keys)

@@ -81,9 +81,8 @@ def native(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_poisoned(monkeypatch):
-    """Fixed random inputs; and NaN in fresh buffers, so that a value left unwritten shows."""
-    torch.manual_seed(0)
+def poisoned_buffers(monkeypatch):
+    """NaN in fresh buffers, so that a value left unwritten shows."""
     new_empty = torch.Tensor.new_empty
 
     def poisoned(self, *args, **kwargs):
@@ -94,11 +93,7 @@ def seeded_and_poisoned(monkeypatch):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(monkeypatch, no_cache):
     """Streams everything, 64 rows at a time."""
     monkeypatch.setattr("sizegen._ops.encodings.block_bytes", lambda call: 1)
-    monkeypatch.setattr("sizegen._ops.fused.pairs_per_block", lambda device: 1)
-    monkeypatch.setattr("sizegen._reference.pairs_per_block", lambda device: 1)
-    budget = sizegen.set_cache_budget(0)
-    yield
-    sizegen.set_cache_budget(budget)
+    monkeypatch.setattr("sizegen._dense_blocks.max_pairs", lambda device: 1)

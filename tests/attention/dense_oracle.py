@@ -13,6 +13,9 @@ import torch
 import sizegen
 from sizegen import rpe
 
+FEW_NUMBERS = 1024  # the largest error among more than these is steady enough in one draw
+DRAWS = 8
+
 
 class Encoding(NamedTuple):
     tensors: dict  # the differentiable inputs
@@ -42,8 +45,10 @@ def distance(heads, rows, cols, batch=(), dims=3):
 def radial(heads, rows, cols, batch=(), dims=3, knots=7, cutoff=0.9):
     def dense(table, points, key_points=None):
         lengths = pair_distances(points, points if key_points is None else key_points).clamp(max=cutoff)
-        offsets = lengths[..., None] * ((knots - 1) / cutoff) - torch.arange(knots)
-        return torch.einsum("...ijt,ht->...hij", (1 - offsets.abs()).relu(), table)
+        hats = (1 - (lengths[..., None] * ((knots - 1) / cutoff) - torch.arange(knots)).abs()).relu()
+        hides = table == -math.inf
+        bias = torch.einsum("...ijt,ht->...hij", hats, table.masked_fill(hides, 0))
+        return bias.masked_fill(torch.einsum("...ijt,ht->...hij", hats, hides.to(hats)) > 0, -math.inf)
 
     tensors = {"table": torch.randn(heads, knots), **_points(rows, cols, batch, dims)}
     return Encoding(tensors, lambda **t: rpe.Radial(**t, cutoff=cutoff), dense)
@@ -162,8 +167,8 @@ def check(
 ):
     """Assert that the output and the gradients are about as close to float64 as plain torch's are.
 
-    The yardstick is the larger of plain torch's error and of what one rounding of the inputs does to the exact
-    answer, because either alone can be near zero by luck on a gradient of two numbers.
+    The limit is four times the sum of plain torch's error and one rounding. On a gradient of a few numbers, either
+    can be near zero by luck. So both sides are means over upstream gradients that differ only in their signs.
     """
     options = {"is_causal": False, "scale": None, "pool": None, **options}
     inputs = {"q": q, "k": k, "v": v}
@@ -196,26 +201,32 @@ def check(
     with torch.no_grad():
         upstream = torch.randn_like(oracle(inputs))
 
-    def run(function, convert):
+    upstreams = [upstream]
+    if any(inputs[name].numel() < FEW_NUMBERS for name in wanted):
+        upstreams += [upstream * (2 * torch.randint_like(upstream, 2) - 1) for _ in range(DRAWS - 1)]
+
+    def run(function, convert, upstreams=upstreams):
+        """The output and the gradients by name, each stacked over the upstream gradients."""
         tensors = {name: convert(x).detach().requires_grad_(name in wanted) for name, x in inputs.items()}
-        output = function(tensors)
-        gradients = (
-            torch.autograd.grad(output, [tensors[n] for n in wanted], upstream.to(output)) if wanted else ()
-        )
-        return dict(zip(["output", *wanted], (x.detach().cpu() for x in (output, *gradients)), strict=True))
+        leaves, draws = [tensors[name] for name in wanted], []
+        for own in upstreams:
+            output = function(tensors)
+            draws.append((output, *(torch.autograd.grad(output, leaves, own.to(output)) if leaves else ())))
+        stacks = (torch.stack(same).detach().cpu() for same in zip(*draws, strict=True))
+        return dict(zip(["output", *wanted], stacks, strict=True))
 
-    def rounded_once(x):
-        noise = torch.finfo(x.dtype).eps * (torch.rand(x.shape, dtype=torch.float64) - 0.5)
-        return x.double() * (1 + noise.where(x.abs() < 100, 0))  # large values are there to be taken exactly
-
-    exact = run(oracle, torch.Tensor.double)
-    yardsticks = [run(oracle, lambda x: x), run(oracle, rounded_once), run(oracle, rounded_once)]
-    result = run(ours, lambda x: x.to(target.device))
+    exact, plain = run(oracle, torch.Tensor.double), run(oracle, lambda x: x)
+    # Triton's interpreter is too slow for more than one backward pass.
+    result = run(ours, lambda x: x.to(target.device), upstreams[:1] if target.interpreted else upstreams)
     for name, expected in exact.items():
-        assert (result[name].shape, result[name].dtype) == (expected.shape, inputs.get(name, q).dtype), name
+        own = result[name]
+        assert (own[0].shape, own.dtype) == (expected[0].shape, inputs.get(name, q).dtype), name
         if expected.numel():
-            plain = max((other[name] - expected).abs().max() for other in yardsticks)
-            rounding = torch.finfo(q.dtype).eps * expected.abs().max()
-            error = (result[name] - expected).abs().max()
-            assert error <= 4 * (plain + rounding), f"{name}: error {error:.2e}, plain torch {plain:.2e}"
-    return result
+            error, theirs = mean_largest(own - expected[: len(own)]), mean_largest(plain[name] - expected)
+            rounding = torch.finfo(q.dtype).eps * mean_largest(expected)
+            assert error <= 4 * (theirs + rounding), f"{name}: error {error:.2e}, plain torch {theirs:.2e}"
+    return {name: draws[0] for name, draws in result.items()}
+
+
+def mean_largest(draws):
+    return draws.reshape(len(draws), -1).abs().amax(1).mean()

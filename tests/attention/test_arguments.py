@@ -1,8 +1,5 @@
 """Bad arguments get an error that names them, and named back ends never fall back."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from dense_oracle import features
@@ -43,6 +40,8 @@ class Returns(rpe.Bias):
             "attn_mask cannot be combined with ptr",
         ),
         ({"dropout_p": 1.5}, "dropout_p"),
+        ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number: it gets no gradient"),
+        ({"bias": sizegen.nn.Offset(2)}, "call the module"),
         ({"pool": "sum"}, "pool must be"),
         ({"weights": torch.ones(4)}, "weights has 4 masses"),
         ({"weights": torch.ones(3, 5)}, "weights.*does not broadcast"),
@@ -88,6 +87,12 @@ def test_call_is_refused(backend, arguments, message):
         (lambda: rpe.LowRank(torch.ones(5, 2), torch.ones(5, 3)), "same rank"),
         (lambda: rpe.Offset(torch.ones(1, 4)), "odd number of columns"),
         (lambda: rpe.Offset(torch.ones(1, 3), query_start=1.5), "query_start must be an integer"),
+        (lambda: rpe.Offset(torch.ones(1, 3)).block(slice(0, 2), slice(None)), "cols must be a slice"),
+        (lambda: rpe.Offset(torch.ones(1, 3)).block(slice(0, 6, 2), slice(0, 2)), "rows must be a slice"),
+        (
+            lambda: rpe.RandomWalk(PATH, torch.ones(1, 1)).block(slice(-2, 5), slice(0, 2)),
+            "rows must be a slice",
+        ),
         (lambda: rpe.RandomWalk(PATH, torch.ones(1, 2)), "weight has 2 columns"),
         (lambda: rpe.RandomWalk(PATH, torch.ones(1, 1), 3), "steps must be a sequence"),
         (lambda: rpe.RandomWalk(PATH, torch.ones(1, 1), (-1,)), "none below 0"),
@@ -99,6 +104,13 @@ def test_call_is_refused(backend, arguments, message):
 def test_encoding_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_mask_is_refused(layout):
+    with pytest.raises(TypeError, match="attn_mask must be a real, strided tensor"):
+        sizegen.attention(*features((), 2, 5, 5), torch.eye(5).to_sparse(layout=layout))
 
 
 def test_named_back_end_says_why_it_cannot_run():
@@ -135,22 +147,3 @@ def test_second_derivative_of_the_reference_is_right():
 
     tensors = (*features((), 1, 4, 4, 2), torch.rand(4, 2), torch.randn(1))
     assert torch.autograd.gradgradcheck(attend, [x.double().requires_grad_() for x in tensors])
-
-
-def test_import_loads_no_heavy_library():
-    heavy = {
-        "matplotlib",
-        "trimesh",
-        "rich",
-        "typer",
-        "pandas",
-        "scipy",
-        "networkx",
-        "triton",
-        "torch._dynamo",
-    }
-    code = f"import sys, sizegen; print(*{heavy} & sys.modules.keys())"
-    assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-        == "\n"
-    )

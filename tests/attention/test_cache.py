@@ -15,7 +15,7 @@ NODES = 100
 
 
 @pytest.fixture
-def panels(monkeypatch):
+def panels(monkeypatch, no_cache):
     """Weak references to the storage of each hop panel made. The budget holds two."""
     made, hop_panel = [], encodings.hop_panel
 
@@ -25,10 +25,8 @@ def panels(monkeypatch):
         return panel
 
     monkeypatch.setattr(encodings, "hop_panel", recorded)
-    budget = sizegen.set_cache_budget(0)
     sizegen.set_cache_budget(2 * NODES**2)
-    yield made
-    sizegen.set_cache_budget(budget)
+    return made
 
 
 def new_graph():

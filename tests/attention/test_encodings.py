@@ -7,6 +7,9 @@ import pytest
 import torch
 from dense_oracle import check, features
 
+import sizegen
+from sizegen import rpe
+
 OF_POINTS = [oracle.distance, oracle.radial]
 CROSS = [*OF_POINTS, oracle.low_rank, oracle.offset, oracle.custom]
 OF_GRAPHS = [oracle.shortest_path, oracle.random_walk]
@@ -69,6 +72,18 @@ def test_ragged_batch(target, encoding, pool):
     )
 
 
+def test_ragged_batch_of_weighted_graphs(target):
+    edges, weights = torch.tensor([[0, 0, 2, 2, 3], [0, 1, 3, 4, 2]]), torch.tensor([1.0, 3, 1, 4, 9])
+    graph = sizegen.Graph(edges, weight=weights, directed=True)
+    walk = torch.zeros(5, 5).index_put((*edges,), torch.tensor([2 / 4, 6 / 4, 3 / 5, 12 / 5, 3]))
+    bias = oracle.Encoding(
+        {"weight": torch.randn(2, 1)},
+        lambda weight: rpe.RandomWalk(graph.to(weight.device), weight, (1,)),
+        lambda weight: weight[..., None] * walk,
+    )
+    check(target, *features((), 2, 5, 5), bias, ptr=torch.tensor([0, 2, 5]))
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize(
     "encodings", [OF_GRAPHS, [oracle.custom, oracle.offset, oracle.radial, oracle.shortest_path]]
@@ -121,6 +136,33 @@ def test_minus_infinity_in_a_table_hides_pairs(target):
     window.tensors["table"][0, [0, -1]] = -torch.inf
     window.tensors["table"][1, [0, -1]] = -1e30
     check(target, *features((), 2, 150, 150), hops, window)
+
+
+@pytest.mark.parametrize("wall", [-torch.inf, torch.finfo(torch.float32).min], ids=["-inf", "finfo.min"])
+def test_radial_knots_can_hide_pairs(target, wall):
+    bias = oracle.radial(2, 70, 70, knots=9, cutoff=1.0)
+    bias.tensors["table"][0, 5:] = bias.tensors["table"][1, [3, 8]] = wall
+    check(target, *features((), 2, 70, 70), bias)
+
+
+def test_radial_on_its_knots_and_infinitely_far(target):
+    """Beside a hidden knot, one still holds its own value. At the cutoff, moving away changes nothing."""
+    table = torch.tensor([[1, -torch.inf, 2, 3]], device=target.device)
+    key_points = torch.tensor([[0], [1], [2], [3], [1e30]], device=target.device, requires_grad=True)
+    zeros = torch.zeros(1, 5, 16, device=target.device)
+    bias = rpe.Radial(zeros[0, :1, :1], table, 3.0, key_points=key_points)
+    shares = target.attention(zeros[:, :1], zeros, torch.eye(5, device=target.device)[None], bias=bias)[0, 0]
+    torch.testing.assert_close(shares, table[0, [0, 1, 2, 3, 3]].softmax(0))
+    (gradient,) = torch.autograd.grad(shares[0], key_points)
+    torch.testing.assert_close(gradient[:, 0], -shares[0] * shares * (key_points[:, 0] == 2))
+
+
+@pytest.mark.parametrize("encoding", OF_POINTS)
+def test_nan_in_a_real_point_is_not_swallowed(target, encoding):
+    bias = encoding(2, 26, 26)
+    bias.tensors["points"][5, 0] = torch.nan
+    bias = bias.make(**{name: tensor.to(target.device) for name, tensor in bias.tensors.items()})
+    assert target.attention(*(x.to(target.device) for x in features((), 2, 26, 26)), bias=bias).isnan().all()
 
 
 @pytest.mark.parametrize("encoding", OF_POINTS)

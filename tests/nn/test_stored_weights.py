@@ -1,4 +1,7 @@
-"""`state_dict`s are a stored format. A change that fails here would stop users' saved models from loading."""
+"""`state_dict`s and pickles are stored formats. A change that fails here stops saved models from loading."""
+
+import pickle
+import pickletools
 
 import pytest
 
@@ -53,3 +56,16 @@ def test_transformer(cap, rank, projection):
         }
     model = nn.Transformer(3, 8, 5, encodings=[nn.Distance(4), nn.ShortestPath(4)], cap=cap, rank=rank)
     assert shapes(model) == expected
+
+
+def names_in_pickle(thing):
+    entries = pickletools.genops(pickle.dumps(thing, protocol=2))
+    return {name for code, name, _ in entries if code.name == "GLOBAL" and name.startswith("sizegen")}
+
+
+def test_pickles_name_no_private_module():
+    encodings = [nn.Distance(4), nn.Radial(4, 1.0), nn.LowRank(4, 3), nn.RandomWalk(4), nn.ShortestPath(4)]
+    modules = [nn.Transformer(3, 8, 5, encodings=encodings), nn.MultiheadAttention(8, 2), nn.Offset(4)]
+    classes = [*nn.__all__, "_Attention", "_BoundedLinear", "_Layer", "_MLP"]
+    assert names_in_pickle(modules) == {f"sizegen.nn {name}" for name in classes}
+    assert names_in_pickle(modules[-1]() + modules[-1]()) == {"sizegen.rpe Offset"}

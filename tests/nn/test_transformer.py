@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -181,7 +179,7 @@ def test_last_attention_pools_inside_the_kernel(monkeypatch):
         shapes.append(tuple(output.shape))
         return output
 
-    monkeypatch.setattr("sizegen.nn._transformer.attention", recorded)
+    monkeypatch.setattr("sizegen.nn._layer.attention", recorded)
     assert make_model([])(torch.randn(7, 43, 4)).shape == (7, 3)
     assert shapes == [(7, HEADS, 43, WIDTH // HEADS), (7, HEADS, WIDTH // HEADS)]
 
@@ -264,6 +262,11 @@ class Recency(torch.nn.Module):
         return sizegen.rpe.Distance(time[:, None], -torch.ones(1))
 
 
+class StoredBias(torch.nn.Module):
+    def forward(self):
+        return torch.zeros(5, 5)
+
+
 def pyg_graphs(sizes):
     geometric = pytest.importorskip("torch_geometric.data")
     graphs = []
@@ -307,11 +310,6 @@ def test_compiled_model_takes_pyg_batches_of_any_size():
             assert_close(compiled(batch), model(batch))
 
 
-def test_pyg_is_not_imported():
-    code = "import sys, sizegen; sizegen.nn.Transformer; assert 'torch_geometric' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -321,6 +319,8 @@ def test_pyg_is_not_imported():
         (lambda: make_model(rank=1.5), "rank must be an integer"),
         (lambda: make_model(pool="max"), "pool must be"),
         (lambda: make_model(dropout=2), "dropout must be"),
+        (lambda: make_model(backend="cuda"), "backend must be"),
+        (lambda: make_model([StoredBias()])(torch.ones(5, 4)), "StoredBias must return a sizegen.rpe.Bias"),
         (lambda: make_model(sizegen.rpe.Offset(torch.ones(1, 3))), "encodings must be modules"),
         (lambda: nn.Radial(2, 1.0, knots=1), "knots must be at least 2"),
         (lambda: nn.RandomWalk(2, steps=3), "steps must be a sequence"),

@@ -3,22 +3,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-import sizegen
 from sizegen._ops import encodings
 
 sys.path.append(str(Path(__file__).parents[1] / "attention"))  # for dense_oracle
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
 
 
 @pytest.fixture
@@ -33,10 +21,3 @@ def panels_made(monkeypatch):
     for name in ("hop_panel", "walk_panel"):
         monkeypatch.setattr(encodings, name, functools.partial(recorded, getattr(encodings, name)))
     return made
-
-
-@pytest.fixture
-def no_cache():
-    budget = sizegen.set_cache_budget(0)
-    yield
-    sizegen.set_cache_budget(budget)

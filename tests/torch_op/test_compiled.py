@@ -14,7 +14,7 @@ from sizegen import rpe
 
 # None equals another size of a scene, which the compiler would take for the same number.
 LENGTHS = range(41, 141, 5)
-ON_CPU = types.SimpleNamespace(device="cpu")
+ON_CPU = types.SimpleNamespace(device="cpu", interpreted=False)
 
 
 @pytest.fixture(autouse=True)
@@ -178,8 +178,7 @@ def test_users_encoding_in_one_block():
 
 @pytest.mark.parametrize(("backend", "ragged"), [("cpu", False), ("cpu", True), ("reference", True)])
 def test_users_encoding_in_many_blocks_runs_outside_the_graph(monkeypatch, backend, ragged):
-    for module in ("_ops.fused", "_problem"):
-        monkeypatch.setattr(f"sizegen.{module}.pairs_per_block", lambda device: 1)
+    monkeypatch.setattr("sizegen._dense_blocks.max_pairs", lambda device: 1)
     function = functools.partial(sizegen.attention, backend=backend)
     check_users_encoding(torch.compile(function, dynamic=True, backend="eager"), ragged)
 

@@ -6,6 +6,7 @@ from op_scenes import ENCODINGS, Scene, assert_near, attend
 
 import sizegen
 from sizegen import rpe
+from sizegen._graph import plain
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -22,6 +23,21 @@ def test_ops_do_not_grow_with_the_number_of_graphs():
         return len(profile.events())
 
     assert count(256) < count(8) + 100
+
+
+@pytest.mark.parametrize("name", ["shortest_path", "random_walk"])
+def test_reference_searches_each_graph_alone(name, monkeypatch):
+    function, pairs = "hop_rows" if name == "shortest_path" else "walk_rows", []
+    search = getattr(plain, function)
+
+    def counted(adjacency, rows, *rest):
+        pairs.append(len(rows) * adjacency.num_nodes)
+        return search(adjacency, rows, *rest)
+
+    monkeypatch.setattr(plain, function, counted)
+    scene = Scene(200, names=[name], segments=20, pool="mean")
+    scene.check(attend(*scene.arguments, **scene.options, backend="reference"))
+    assert sum(pairs) == scene.options["ptr"].diff().square().sum()
 
 
 def test_a_million_nodes_in_small_graphs(device):

@@ -132,6 +132,19 @@ def test_changing_a_saved_tensor_is_an_error():
         output.sum().backward()
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("changed", ["query", "mask", "table", "row_phase"])
+def test_changing_a_tensor_that_row_blocks_read_again_is_an_error(monkeypatch, backend, changed):
+    monkeypatch.setattr("sizegen._dense_blocks.max_pairs", lambda device: 1)
+    query, key, value = oracle.features((), 1, 150, 150)
+    mask, table, own = torch.randn(150), torch.randn(1, 5), oracle.custom(1, 150, 150).tensors
+    bias = rpe.Offset(table) + oracle.Wave(**own)
+    output = sizegen.attention(query, key, value.requires_grad_(), mask, bias=bias, backend=backend)
+    {"query": query, "mask": mask, "table": table, **own}[changed].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
 def test_meta_tensors_give_shapes():
     q, points, weight = (torch.empty(shape, device="meta") for shape in [(3, 2, 43, 16), (43, 3), (2,)])
     assert sizegen.attention(q, q, q).shape == q.shape

@@ -6,7 +6,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sizegen._ops.call import Call, Gradients, Kind, Rows, Term
 from sizegen._ops.encodings import block_bytes
-from sizegen._ops.triton import table
+from sizegen._ops.triton import tilings
 from sizegen._ops.triton.launch import Launch
 from sizegen._ops.triton.packing import pack, varies_by_key_alone, view
 from sizegen.kernels import structs
@@ -61,7 +61,7 @@ class _Partials:
 def backward(call: Call, rows: Rows, upstream: Tensor, into: Gradients) -> None:
     pool, packed = upstream.dim() == 3, pack(call)
     wanted = [_by_side(call, term, buffers) for term, buffers in zip(call.terms, into.terms, strict=True)]
-    at_once = table.has_single_pass(call, pool) and _one_pass_suffices(call, into, wanted)
+    at_once = tilings.has_single_pass(call, pool) and _one_pass_suffices(call, into, wanted)
     by_query = _Partials(call, Launch("queries", call, packed, pool))
     by_key = _Partials(call, Launch("both" if at_once else "keys", call, packed, pool))
     inputs = packed.inputs

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from sizegen._ops.call import Call
-from sizegen._ops.triton import table
+from sizegen._ops.triton import tilings
 from sizegen._ops.triton.packing import Packed
 from sizegen.kernels.structs import Variant, Work
 
@@ -21,11 +21,11 @@ _TILES_PER_SPLIT = 4  # a shorter loop does not repay its partial results
 class Launch:
     """The tiling and the programs for one of the three passes over a call."""
 
-    def __init__(self, kernel: table.Pass, call: Call, packed: Packed, pool: bool) -> None:
+    def __init__(self, kernel: tilings.Pass, call: Call, packed: Packed, pool: bool) -> None:
         batch, heads, rows, size = call.query.shape
         keys, of_keys = call.key.shape[2], kernel in ("keys", "both")
         self.device = call.query.device
-        self.tiling = tiling = table.tiling(kernel, call, pool)
+        self.tiling = tiling = tilings.tiling(kernel, call, pool)
         row_side, key_side = (tiling.inner, tiling.outer) if of_keys else (tiling.outer, tiling.inner)
         self.variant = Variant(
             kinds=packed.kinds,
@@ -49,7 +49,7 @@ class Launch:
             entries = _ragged_tiles(call, call.segments.numpy(), tiling.outer, of_keys)
             ragged, tiles = torch.from_numpy(entries).to(self.device), len(entries)
             inner = min(inner, int((entries[:, 2] - entries[:, 1]).max()))
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * table.chip(self.device).multiprocessors
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * tilings.chip(self.device).multiprocessors
         splits = max(1, min(wanted // (batch * heads * tiles), inner // (_TILES_PER_SPLIT * tiling.inner)))
         self.work = Work(batch, heads, rows, keys, call.first_row, tiles, splits, ragged)
         self.outer_tokens = outer

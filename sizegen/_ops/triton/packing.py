@@ -65,7 +65,8 @@ def _pack_term(call: Call, term: Term, unit: float) -> tuple[int, int, structs.T
 
     table, length = _in_unit(term.tensors[0], unit), term.tensors[0].shape[1]
     if term.kind == Kind.RADIAL:
-        table = torch.cat([table, table.diff(append=table[:, -1:])], 1)
+        rises = table.diff(append=table[:, -1:]).masked_fill(table == -math.inf, 0)
+        table = torch.cat([table, rises], 1)
     tables = view(table.contiguous()[None, :, None])
     if term.kind == Kind.OFFSET:
         # Beyond this every pair is clamped anyway, and columns stay within 32 bits.
@@ -80,11 +81,17 @@ def _pack_term(call: Call, term: Term, unit: float) -> tuple[int, int, structs.T
         )
     if term.kind == Kind.WALKS:
         return structs.WALKS.value, length, structs.Term(tables, view(term.tensors[1][:, None]), None)
-    axes = term.tensors[1].shape[2]
-    rows, keys = (_in_fours(points) for points in term.tensors[1:])
-    if term.kind == Kind.DISTANCE:
-        return structs.DISTANCE.value, axes, structs.Term(tables, rows, keys)
-    return structs.RADIAL.value, axes, structs.Term(tables, rows, keys, length, (length - 1) / term.number)
+    if term.kind in (Kind.DISTANCE, Kind.RADIAL):
+        axes = term.tensors[1].shape[2]
+        rows, keys = (_in_fours(points) for points in term.tensors[1:])
+        if term.kind == Kind.DISTANCE:
+            return structs.DISTANCE.value, axes, structs.Term(tables, rows, keys)
+        return (
+            structs.RADIAL.value,
+            axes,
+            structs.Term(tables, rows, keys, length, (length - 1) / term.number),
+        )
+    raise NotImplementedError(f"the Triton kernels have no {term.kind.name} term")
 
 
 def _in_fours(points: Tensor) -> View:

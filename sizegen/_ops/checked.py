@@ -1,12 +1,14 @@
-"""Checks of tensors' values. They are torch ops, so that `torch.compile` traces past them."""
+"""Checks what `ptr` and `weights` hold, and normalises it. As torch ops, these let `torch.compile` trace past."""
 
 import torch
 from torch import Tensor
 
-from sizegen._ops.library import TAGS
+from sizegen._modes import OP_TAGS
 
-torch.library.define("sizegen::segments", "(Tensor ptr, SymInt tokens) -> Tensor", tags=TAGS)
-torch.library.define("sizegen::masses", "(Tensor weights, Tensor? segments) -> (Tensor, Tensor)", tags=TAGS)
+torch.library.define("sizegen::segments", "(Tensor ptr, SymInt tokens) -> Tensor", tags=OP_TAGS)
+torch.library.define(
+    "sizegen::masses", "(Tensor weights, Tensor? segments) -> (Tensor, Tensor)", tags=OP_TAGS
+)
 segments = torch.ops.sizegen.segments.default
 masses = torch.ops.sizegen.masses.default
 
@@ -37,7 +39,7 @@ def _masses(weights: Tensor, segments: Tensor | None) -> tuple[Tensor, Tensor]:
     """
     if weights.numel() == 0:
         return _masses_like(weights, segments)
-    if not (weights.isfinite() & (weights >= 0)).all():
+    if not ((weights >= 0) & (weights < torch.inf)).all():
         raise ValueError("weights must be finite and not negative")
     if segments is None:
         largest = weights.amax(-1, keepdim=True)

@@ -12,15 +12,7 @@ from torch import Tensor
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    Experiment,
-    RunOptions,
-    run,
-    size_cells,
-    sorted_counts,
-)
+from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells, sorted_counts
 from sizegen.theory._checks import whole_number
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
 from sizegen.theory.limit._tasks import Task

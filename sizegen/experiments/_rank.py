@@ -13,15 +13,7 @@ from sizegen._checks import require_positive
 from sizegen._ops.attention import attention
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    Experiment,
-    RunOptions,
-    run,
-    run_numbers,
-    sorted_counts,
-)
+from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers, sorted_counts
 from sizegen.experiments._runner.experiment import timed
 from sizegen.rpe import Distance
 from sizegen.theory._checks import whole_number

@@ -15,14 +15,7 @@ from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference, distance
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    RunOptions,
-    machine,
-    run,
-    size_cells,
-)
+from sizegen.experiments._runner import Cell, Context, RunOptions, machine, run, size_cells
 
 _LARGEST_DEFAULT = {"cpu": 2**17, "cuda": 2**20}
 _DEFAULT_MEMORY = 4e9

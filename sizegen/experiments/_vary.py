@@ -20,14 +20,7 @@ from sizegen.experiments._results import figures
 from sizegen.experiments._results.convergence import COARSE_REFERENCE
 from sizegen.experiments._results.curves import Curve, listed
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    Experiment,
-    RunOptions,
-    run,
-    size_cells,
-)
+from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells
 from sizegen.experiments._worst_case import ASCENT_STEPS, RESTARTS, RULE_SIZE, WorstCase, ascent_warnings
 from sizegen.theory._checks import whole_number
 

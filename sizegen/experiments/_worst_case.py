@@ -16,13 +16,7 @@ from sizegen.experiments._model.reference import Reference, distance
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
 from sizegen.experiments._results.folders import Record
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    RunOptions,
-    run,
-    size_cells,
-)
+from sizegen.experiments._runner import Cell, Context, RunOptions, run, size_cells
 from sizegen.experiments._runner.execute import repeatable_gradients
 from sizegen.theory._checks import whole_number
 

@@ -7,7 +7,8 @@ from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
 from sizegen.io._edges_or_points import read_table
 from sizegen.io._errors import naming
 from sizegen.io._markup import read_gml, read_graphml
-from sizegen.io._matrices import read_matrix_market, read_npy, read_npz
+from sizegen.io._matrices import read_npy, read_npz
+from sizegen.io._matrix_market import read_matrix_market
 from sizegen.io._meshes import read_obj, read_off, read_stl
 from sizegen.io._messages import quoted
 from sizegen.io._options import KINDS, Options

@@ -28,8 +28,7 @@ class Source:
         if not stat.S_ISREG(status.st_mode):
             raise ValueError("not a regular file; save the data to one first")
         self.path = path
-        self.name = path.name.lower().removesuffix(".gz")
-        self.suffix = Path(self.name).suffix
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         with path.open("rb") as stream:
             self._gzipped = stream.read(2) == b"\x1f\x8b"
         self.size = self._unpacked_size() if self._gzipped else status.st_size

@@ -7,7 +7,7 @@ import torch
 
 from sizegen import Graph, attention, domains, rpe
 from sizegen.experiments import stability
-from sizegen.experiments._stability import experiment
+from sizegen.experiments._stability import errors as bias_errors
 from sizegen.experiments._stability.biases import GraphonLimits, Hops, Resistance, Spectral, Walks
 from sizegen.io._edges import to_matrix
 
@@ -81,7 +81,7 @@ def test_the_candidates_are_biases_that_attention_takes(encoding):
 
 
 def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypatch):
-    monkeypatch.setattr(experiment, "_BLOCK_PAIRS", 60)
+    monkeypatch.setattr(bias_errors, "_BLOCK_PAIRS", 60)
     left, right = torch.randn(2, 2, 17, 3, generator=torch.Generator().manual_seed(0))
     bias, target = rpe.LowRank(left, right), rpe.LowRank(left[0] + 1, right[0])
     values, errors, off = dense(bias), dense(bias) - dense(target), ~np.eye(17, dtype=bool)
@@ -92,7 +92,7 @@ def test_errors_are_those_of_the_dense_matrices_across_blocks_and_heads(monkeypa
         "spread": np.sqrt(np.cov(values[:, off].ravel(), (values - errors)[:, off].ravel(), ddof=0)[0, 1]),
         "magnitude": np.sqrt(np.mean(values[:, off] ** 2)),
     }
-    assert experiment.compare(bias, target, 17) == pytest.approx(expected)
+    assert bias_errors.compare(bias, target, 17) == pytest.approx(expected)
 
 
 def test_one_step_and_the_two_step_diagonal_stay_at_their_known_errors():

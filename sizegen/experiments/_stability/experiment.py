@@ -1,6 +1,5 @@
 """The function `stability`, and the errors that each of its cells measures."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,10 +7,8 @@ from numbers import Real
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor
 
 from sizegen import domains
-from sizegen._checks import require_broadcast
 from sizegen.domains import Domain, Graphon, Tokens
 from sizegen.domains._subgraphs import induced_subgraph
 from sizegen.experiments._model.encodings import Encoding, checked_steps
@@ -27,6 +24,7 @@ from sizegen.experiments._runner import (
 )
 from sizegen.experiments._runner.execute import isolated
 from sizegen.experiments._stability import biases
+from sizegen.experiments._stability.errors import compare, norm
 from sizegen.experiments._stability.result import StabilityResult
 from sizegen.io._edges import to_matrix
 from sizegen.rpe import Bias, LowRank
@@ -35,7 +33,6 @@ Encoder = Callable[[Tokens], Bias]
 
 _DEFAULT_SIZES = (64, 128, 256, 512, 1024)
 _CANDIDATES = ("resistance", "spectral")
-_BLOCK_PAIRS = 2**20
 _PROBE_SIZE = 32
 
 
@@ -140,7 +137,7 @@ class Stability(Experiment[StabilityResult]):
             settings["name"] = getattr(self.encoder, "__name__", type(self.encoder).__name__)
             with isolated({}, Context(0, self.device)):
                 made = [function(probe.to(self.device)) for function in functions]
-                settings["fingerprint"] = [f"{_size(bias):.4g}" for bias in made]
+                settings["fingerprint"] = [f"{norm(bias, _PROBE_SIZE):.4g}" for bias in made]
         return settings
 
     @torch.no_grad()
@@ -201,50 +198,3 @@ def _leading(domain: Domain, tokens: Tokens, n: int, generator: torch.Generator)
     if graph is not None:
         graph = induced_subgraph(to_matrix(graph), torch.arange(n), graph.directed, graph.device)
     return Tokens(tokens.features[:n], points, graph)
-
-
-def compare(bias: Bias, target: Bias, n: int) -> dict[str, float]:
-    """Errors between two biases on their first n tokens, over all heads, a block of rows at a time.
-
-    Off the diagonal, `magnitude` is the bias's RMS, and `spread` the root of its covariance with the target:
-    the standard deviation of what they have in common, without the noise of either.
-    """
-    totals, largest, heads = torch.zeros(6, dtype=torch.float64), 0.0, 1
-    height = max(1, _BLOCK_PAIRS // n)
-    for start in range(0, n, height):
-        rows = slice(start, min(start + height, n))
-        pair = torch.stack(torch.broadcast_tensors(_block(bias, rows, n), _block(target, rows, n)))
-        diagonals, heads = pair.diagonal(start, 2, 3), pair.shape[1]
-        diagonal_squares = (diagonals[0] - diagonals[1]).square().sum()
-        diagonals.zero_()
-        values, wanted = pair.flatten(1)
-        errors = values - wanted
-        largest = max(largest, float(errors.abs().max()))
-        sums = (errors @ errors, values @ values, values @ wanted, values.sum(), wanted.sum())
-        totals += torch.stack([diagonal_squares * (n - 1), *sums]).cpu()
-    diagonal, error, square, product, mean, target_mean = (totals / (heads * n * (n - 1))).tolist()
-    return {
-        "error": math.sqrt(error),
-        "sup_error": largest,
-        "diagonal_error": math.sqrt(diagonal),
-        "spread": math.sqrt(max(0.0, product - mean * target_mean)),
-        "magnitude": math.sqrt(square),
-    }
-
-
-def _block(bias: Bias, rows: slice, n: int) -> Tensor:
-    """float64 `(heads, rows, n)`."""
-    if not isinstance(bias, Bias):
-        raise TypeError(f"an encoding or limit must return a sizegen.rpe.Bias, not {type(bias).__name__}")
-    values, shape = bias.block(rows, slice(0, n)), (rows.stop - rows.start, n)
-    name = f"the result of {type(bias).__name__}.block"
-    if not isinstance(values, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
-    require_broadcast(name, values.shape[-2:], shape, "(rows, cols)")
-    if not values.isfinite().all():
-        raise ValueError(f"{name} must be finite for its error to be measured")
-    return values.detach().double().expand(*values.shape[:-2], *shape).reshape(-1, *shape)
-
-
-def _size(bias: Bias) -> float:
-    return float(_block(bias, slice(0, _PROBE_SIZE), _PROBE_SIZE).norm())

@@ -9,14 +9,7 @@ import torch
 
 from sizegen._ops import backends
 from sizegen.experiments._model.encodings import EDGE_BYTES, EDGE_WORK, NAMES, Encoding, checked_steps
-from sizegen.experiments._runner import (
-    Cell,
-    Context,
-    Experiment,
-    RunOptions,
-    run,
-    run_numbers,
-)
+from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers
 from sizegen.experiments._runner.experiment import timed
 from sizegen.experiments._transfer import classifier, tasks
 from sizegen.experiments._transfer.result import TransferResult

@@ -13,10 +13,7 @@ from sizegen import domains, io
 from sizegen.domains import Domain, Tokens
 from sizegen.domains._base import digest
 from sizegen.domains._subgraphs import induced_subgraph, join_samples
-from sizegen.experiments._runner import (
-    Context,
-    sorted_counts,
-)
+from sizegen.experiments._runner import Context, sorted_counts
 from sizegen.io._edges import to_matrix
 from sizegen.io._paths import user_path
 from sizegen.io._tu import read_tu

@@ -12,11 +12,6 @@ from sizegen._cli.app import app
 from sizegen.theory.languages import Limits
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def sizegen(command):
     return CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
 

@@ -12,21 +12,10 @@ from sizegen._ops.attention import attention
 from sizegen._ops.cache import set_cache_budget
 
 if TYPE_CHECKING:
-    from sizegen import domains, experiments, io, theory
+    from sizegen import domains, experiments, io
     from sizegen.experiments import audit
 
-__all__ = [
-    "Graph",
-    "attention",
-    "audit",
-    "domains",
-    "experiments",
-    "io",
-    "nn",
-    "rpe",
-    "set_cache_budget",
-    "theory",
-]
+__all__ = ["Graph", "attention", "audit", "domains", "experiments", "io", "nn", "rpe", "set_cache_budget"]
 
 # Pickles then hold the public names, and outlive a move of the files.
 Graph.__module__ = attention.__module__ = set_cache_budget.__module__ = __name__

@@ -26,7 +26,7 @@ def backward(backend: Backend, call: Call, rows: Rows, upstream: Tensor, into: G
         upstream = upstream.where(call.row_weight[:, None, :, None] > 0, 0)
 
     def run(block: Call, start: int, stop: int) -> None:
-        if stop - start == call.query.shape[2]:  # views would take a tenth of a small call's time
+        if stop - start == call.query.shape[2]:  # views cost as much as a small call's arithmetic
             return backend.backward(block, rows, upstream, _beside_panels(into, block))
         backend.backward(
             block,

@@ -167,12 +167,33 @@ def test_offsets_of_a_later_block(reach, shift):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("size", [17, 32, 65, 150])
+def test_wide_heads_over_several_tiles_of_rows(size, pooled):
+    """Keys and values are then transposed, and features are summed in runs."""
+    check(make_call(200, 150, heads=32, size=size), pooled=pooled)
+
+
+def test_a_row_with_one_key_gives_its_logit_no_gradient():
+    call = make_call(70, 1, size=150)
+    _, query_gradient, key_gradient, _ = run(call, torch.randn_like(call.query))
+    assert not query_gradient.any() and not key_gradient.any()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("rise_per_tile", [1, 2.9, 3.1, 100])
+def test_logits_that_keep_rising(rise_per_tile, pooled):
+    """A row's shift follows its largest logit only in large steps."""
+    ramp = (torch.arange(-600, 0) * rise_per_tile / 64).repeat(1, 16, 1, 1)
+    check(make_call(260, 600, Term(Kind.DENSE, (ramp,)), heads=16), lambda ramp: ramp, pooled)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
 def test_sums_stay_accurate_over_many_keys(pooled):
     call = make_call(20, 200_000, heads=1)
     check(dataclasses.replace(call, value=call.value + 1), pooled=pooled)
 
 
-@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize("size", [4, 16])
 def test_sums_stay_accurate_over_many_rows(size):
     check(make_call(200_000, 20, heads=1, size=size), pooled=True)
 

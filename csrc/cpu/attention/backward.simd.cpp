@@ -7,18 +7,18 @@
 // Then G_i . v_j is a number for each key, and dv_j a multiple of g, which saves two of the five products.
 
 #include "dropout.h"
-#include "exp.h"
 #include "kernels.h"
 #include "logits.h"
 #include "multiply.h"
+#include "softmax.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 namespace {
 
 // What the two formulas need of each row of a tile.
 struct alignas(64) RowFactors {
-  float largest[kTileRows];
-  float scale[kTileRows];       // P = scale * exp(S - largest). It takes in a_i too.
+  float shift[kTileRows];
+  float scale[kTileRows];       // P = scale * exp(S - shift). It takes in a_i too.
   float projection[kTileRows];  // G_i . O_i
 };
 
@@ -38,11 +38,12 @@ class RowUpstream {
         upstream_(block_rows(problem.upstream, block)),
         values_(float_rows(block_keys(problem.value, block, block.key_head), workspace.scratch,
                            block.rows > kTileRows)),
-        lanes_(workspace.scratch.floats(features_ * kTileRows)) {
+        lanes_(workspace.scratch.floats(features_ * kTileRows)),
+        gradients_(workspace.scratch.zeros(kTileCells)) {
     if (!problem.value_gradient.data) return;
     value_sums_ = workspace.deferred.floats(block_keys(problem.value_gradient, block, block.key_head),
                                             padded_features_);
-    rows_ = workspace.scratch.floats(kTileRows * padded_features_);
+    rows_ = workspace.scratch.floats(kTileRows * spread(padded_features_));
   }
 
   void begin_rows(const Tile& tile, const float* output_lanes, const float*, RowFactors& factors) {
@@ -56,23 +57,36 @@ class RowUpstream {
     }
     // Summed in the order of multiply_features, so that dS is exactly 0 in a row that sees one key.
     for (int lane = 0; lane < tile.width; lane += kLanes) {
-      Floats sum = {};
-      for (Index cell = lane; cell < features_ * kTileRows; cell += kTileRows)
-        sum = fma(load(lanes_ + cell), load(output_lanes + cell), sum);
-      store(factors.projection + lane, sum);
+      Floats total = {};
+      for (Index first = 0; first < features_; first += kFeatureRun) {
+        Floats sum = {};
+        for (Index feature = first; feature < smaller(first + kFeatureRun, features_); ++feature)
+          sum = fma(load(lanes_ + feature * kTileRows + lane),
+                    load(output_lanes + feature * kTileRows + lane), sum);
+        total += sum;
+      }
+      store(factors.projection + lane, total);
     }
     if (value_sums_)
-      read_padded(transposed(matrix_of(lanes_, features_, tile.rows, kTileRows)), rows_, padded_features_);
+      read_padded(transposed(matrix_of(lanes_, features_, tile.rows, kTileRows)), rows_,
+                  spread(padded_features_));
   }
 
-  // Returns a function from (key, cell) to G_i . v_j, which may keep them in `cells`.
-  auto project_values(const Tile& tile, float* cells) const {
-    multiply_features(tile, values_, lanes_, features_, cells, Result::kOverwrite);
-    return [cells](int, int cell) { return load(cells + cell); };
+  // Here G_i . v_j waits in the tile of gradients, and the weights replace the logits.
+  struct Cells {
+    float *weights, *gradients;
+    Floats along_value(int, int cell) const { return load(gradients + cell); }
+    void take_weight(int, int cell, Floats weight) const { store(weights + cell, weight); }
+  };
+
+  Cells begin_tile(const Tile& tile, float* logits, bool through_logits) const {
+    if (through_logits) multiply_features(tile, values_, lanes_, features_, gradients_, Result::kOverwrite);
+    return {logits, gradients_};
   }
 
-  void differentiate_values(const Tile& tile, const float* weights) {
-    if (value_sums_) multiply_rows(tile, weights, rows_, padded_features_, value_sums_);
+  void end_tile(const Tile& tile, const Cells& cells) {
+    if (value_sums_)
+      multiply_rows(tile, cells.weights, {rows_, spread(padded_features_)}, padded_features_, value_sums_);
   }
 
   void end_block() {}
@@ -82,6 +96,7 @@ class RowUpstream {
   const Matrix upstream_;
   const FloatRows values_;
   float* const lanes_;
+  float* const gradients_;
   float* rows_ = nullptr;
   float* value_sums_ = nullptr;
 };
@@ -113,12 +128,28 @@ class PooledUpstream {
       store(factors.scale + lane, load(factors.scale + lane) * load(row_weights + lane));
   }
 
-  auto project_values(const Tile& tile, float*) const {
-    return [projections = value_projections_ + tile.key](int key, int) { return splat(projections[key]); };
+  // Here the gradients replace the logits, and only each key's sum of weights is kept, lane by lane.
+  struct Cells {
+    float* gradients;
+    const float* projections;
+    float* lane_sums;
+    Floats along_value(int key, int) const { return splat(projections[key]); }
+    void take_weight(int key, int, Floats weight) const { accumulate(lane_sums + key * kLanes, weight); }
+  };
+
+  Cells begin_tile(const Tile& tile, float* logits, bool) {
+    __builtin_memset(lane_sums_, 0, tile.keys * sizeof(Floats));
+    return {logits, value_projections_ + tile.key, lane_sums_};
   }
 
-  void differentiate_values(const Tile& tile, const float* weights) {
-    if (value_sums_) add_key_sums(tile, weights, key_weights_ + tile.key);
+  void end_tile(const Tile& tile, const Cells&) {
+    if (!value_sums_) return;
+    for_each_key_run(tile, [&](auto run, int key) {
+      Floats sums[run.value];
+      SIZEGEN_UNROLL
+      for (int i = 0; i < run.value; ++i) sums[i] = load(lane_sums_ + (key + i) * kLanes);
+      add_lane_sums(sums, key_weights_ + tile.key + key);
+    });
   }
 
   void end_block() {
@@ -146,24 +177,25 @@ class PooledUpstream {
   float* const value_projections_;  // g . v_j
   float* key_weights_ = nullptr;    // the sum over i of a_i P_ij M_ij
   float* value_sums_ = nullptr;
+  alignas(64) float lane_sums_[kTileKeys * kLanes];
 };
 
-// Calls visit(key, cell, P, G_i . O_i) for each vector of logits.
-template <class Visit>
-void for_each_probability(const Tile tile, const float* logits, const RowFactors& factors, Visit visit) {
+// Turns a tile of logits into the weights P M and the gradients dS. drop(cell, x) multiplies x by M.
+template <class Cells, class Drop>
+void differentiate_softmax(const Tile tile, const float* logits, const RowFactors& factors, const Cells cells,
+                           Drop drop) {
   for (int lane = 0; lane < tile.width; lane += kLanes) {
-    const Floats largest = load(factors.largest + lane), scale = load(factors.scale + lane);
     const Floats projection = load(factors.projection + lane);
-    for_each_key_run(
-        tile, [&](auto run, int key) __attribute__((always_inline)) {
-          Floats x[run.value];
-          SIZEGEN_UNROLL
-          for (int i = 0; i < run.value; ++i) x[i] = load(logits + (key + i) * kTileRows + lane) - largest;
-          exponentiate(x);
-          SIZEGEN_UNROLL
-          for (int i = 0; i < run.value; ++i)
-            visit(key + i, (key + i) * kTileRows + lane, x[i] * scale, projection);
-        });
+    for_each_weight(tile, lane, logits, load(factors.shift + lane), load(factors.scale + lane),
+                    [&](auto run, int first, const Floats* weights) __attribute__((always_inline)) {
+                      SIZEGEN_UNROLL
+                      for (int i = 0; i < run.value; ++i) {
+                        const int key = first + i, cell = key * kTileRows + lane;
+                        store(cells.gradients + cell,
+                              weights[i] * (drop(cell, cells.along_value(key, cell)) - projection));
+                        cells.take_weight(key, cell, drop(cell, weights[i]));
+                      }
+                    });
   }
 }
 
@@ -173,37 +205,30 @@ void differentiate_block(const Problem& problem, const Block& block, Workspace w
   Dropout dropout(problem, block);
   Upstream upstream(problem, block, workspace);
   const bool through_logits = wants_logit_gradients(problem);
-  float* const weights = workspace.scratch.floats(kTileCells);                            // S, then P M
-  float* const gradients = workspace.scratch.floats(kTileCells);                          // dS
+  float* const tile_logits = workspace.scratch.floats(kTileCells);
   float* const kept = dropout.active() ? workspace.scratch.floats(kTileCells) : nullptr;  // M
   float* const output_lanes = workspace.scratch.floats(problem.value.size[3] * kTileRows);
   RowFactors factors;
 
   const auto differentiate_tile = [&](const Tile& tile) {
-    logits.compute(tile, weights);
-    if (kept) dropout.for_each_factor(tile, [=](int cell, Floats factor) { store(kept + cell, factor); });
-    if (through_logits) {
-      const auto value_projection = upstream.project_values(tile, gradients);
-      for_each_probability(tile, weights, factors, [=](int key, int cell, Floats weight, Floats projection) {
-        Floats along_value = value_projection(key, cell);
-        if (kept) along_value *= load(kept + cell);
-        store(gradients + cell, weight * (along_value - projection));
-        store(weights + cell, kept ? weight * load(kept + cell) : weight);
-      });
-      logits.differentiate(tile, gradients);
+    logits.compute(tile, tile_logits);
+    const auto cells = upstream.begin_tile(tile, tile_logits, through_logits);
+    if (kept) {
+      dropout.for_each_factor(tile, [=](int cell, Floats factor) { store(kept + cell, factor); });
+      differentiate_softmax(tile, tile_logits, factors, cells,
+                            [=](int cell, Floats x) { return x * load(kept + cell); });
     } else {
-      for_each_probability(tile, weights, factors, [=](int, int cell, Floats weight, Floats) {
-        store(weights + cell, kept ? weight * load(kept + cell) : weight);
-      });
+      differentiate_softmax(tile, tile_logits, factors, cells, [](int, Floats x) { return x; });
     }
-    upstream.differentiate_values(tile, weights);
+    if (through_logits) logits.differentiate(tile, cells.gradients);
+    upstream.end_tile(tile, cells);
   };
 
   for_each_row_tile(block.rows, [&](const Tile& rows) {
     if (visible_keys(problem, block, rows) == 0) return;
     logits.begin_rows(rows);
     dropout.begin_rows(rows);
-    read_lanes(row_statistics(problem, block, 0), rows, factors.largest);
+    read_lanes(row_statistics(problem, block, 0), rows, factors.shift);
     read_lanes(row_statistics(problem, block, 1), rows, factors.scale);
     read_lanes(block_rows(problem.output, block), rows, output_lanes);
     upstream.begin_rows(rows, output_lanes, logits.row_weights(), factors);

@@ -5,43 +5,56 @@
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
-// For x <= 0, in place, within a few ulp. It gives exactly 1 at 0, exactly 0 below -88, and NaN for NaN.
-// Each step waits for the one before, so several vectors go through the steps together.
-template <int kCount>
-SIZEGEN_INLINE void exponentiate(Floats (&x)[kCount]) {
-  // The minimax polynomial for 2^f on [-1/2, 1/2] among those with constant term 1, highest power first.
-  constexpr float kCoefficients[] = {0.00132647296f, 0.00967151299f, 0.0555073358f,
-                                     0.240222424f,   0.693147004f,   1.0f};
-  const Floats log2_e = splat(1.44269504f);
-  // Adding this rounds to an integer, and leaves n + 127, the exponent field of 2^n, in the lowest bits.
-  const Floats rounder = splat(0x1.8p23f + 127);
-
-  Floats rounded[kCount], fraction[kCount];
-  SIZEGEN_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    x[i] = max(splat(-88.0f), x[i]);
-    rounded[i] = fma(x[i], log2_e, rounder);
-  }
-  SIZEGEN_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    const Floats minus_n = rounder - rounded[i];
-    // Without a fused product, ln 2 is split so that n times its leading part is exact.
-    fraction[i] = kHasFma ? fma(x[i], log2_e, minus_n)
-                          : (x[i] + minus_n * 0.693359375f - minus_n * 2.12194440e-4f) * log2_e;
-    x[i] = splat(kCoefficients[0]);
-  }
-  SIZEGEN_UNROLL
-  for (int power = 1; power < 6; ++power) {
+// factor * e^x for x < 88, within a few ulp. It gives exactly `factor` at 0, exactly 0 below -88, and NaN for
+// NaN. The factor is free, since it goes into the polynomial.
+class Exponential {
+ public:
+  SIZEGEN_INLINE explicit Exponential(Floats factor = splat(1)) {
+    // The minimax polynomial for 2^f on [-1/2, 1/2] among those with constant term 1, highest power first.
+    constexpr float kCoefficients[kTerms] = {0.00132647296f, 0.00967151299f, 0.0555073358f,
+                                             0.240222424f,   0.693147004f,   1.0f};
     SIZEGEN_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(kCoefficients[power]));
+    for (int term = 0; term < kTerms; ++term) coefficients_[term] = factor * kCoefficients[term];
   }
-  SIZEGEN_UNROLL
-  for (int i = 0; i < kCount; ++i) x[i] *= Floats(Words(rounded[i]) << 23);
-}
+
+  // In place. Each step waits for the one before, so several vectors go through the steps together.
+  template <int kCount>
+  SIZEGEN_INLINE void operator()(Floats (&x)[kCount]) const {
+    const Floats log2_e = splat(1.44269504f);
+    // Adding this rounds to an integer, and leaves n + 127, the exponent field of 2^n, in the lowest bits.
+    const Floats rounder = splat(0x1.8p23f + 127);
+
+    Floats rounded[kCount], fraction[kCount];
+    SIZEGEN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = max(splat(-88.0f), x[i]);
+      rounded[i] = fma(x[i], log2_e, rounder);
+    }
+    SIZEGEN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Floats minus_n = rounder - rounded[i];
+      // Without a fused product, ln 2 is split so that n times its leading part is exact.
+      fraction[i] = kHasFma ? fma(x[i], log2_e, minus_n)
+                            : (x[i] + minus_n * 0.693359375f - minus_n * 2.12194440e-4f) * log2_e;
+      x[i] = coefficients_[0];
+    }
+    SIZEGEN_UNROLL
+    for (int term = 1; term < kTerms; ++term) {
+      SIZEGEN_UNROLL
+      for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], coefficients_[term]);
+    }
+    SIZEGEN_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] *= Floats(Words(rounded[i]) << 23);
+  }
+
+ private:
+  static constexpr int kTerms = 6;
+  Floats coefficients_[kTerms];
+};
 
 SIZEGEN_INLINE Floats exp(Floats x) {
   Floats one[] = {x};
-  exponentiate(one);
+  Exponential{}(one);
   return one[0];
 }
 

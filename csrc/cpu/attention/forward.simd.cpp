@@ -1,5 +1,4 @@
-// The forward pass on one block: an online softmax, which rescales a row's sums whenever its largest
-// logit rises.
+// The forward pass on one block: an online softmax, which rescales a row's sums whenever its shift rises.
 
 #include "dropout.h"
 #include "kernels.h"
@@ -15,30 +14,23 @@ template <class Float>
 struct PartialRows {
   PartialRows(const Problem& problem, Float* partial, const Tile& tile)
       : features(problem.value.size[3]),
-        largest(partial + tile.row * (kPartialStatistics + features)),
-        sum(largest + kTileRows),
+        shift(partial + tile.row * (kPartialStatistics + features)),
+        sum(shift + kTileRows),
         output(sum + kTileRows) {}
 
   Index features;
-  Float *largest, *sum, *output;
+  Float *shift, *sum, *output;
 };
 
 // Turns the tile's logits into weights, and takes them into the rows' statistics.
 void update_softmax(const Tile tile, float* cells, const PartialRows<float> rows) {
-  for (int lane = 0; lane < tile.width; lane += kLanes) {
-    const Floats before = load(rows.largest + lane), largest = largest_logit(tile, cells + lane, before);
-    Floats sum = load(rows.sum + lane);
-    if (tile.key > 0 && any(largest != before)) {
-      const Floats shrink = exp(before - largest);
-      sum *= shrink;
-      for (Index feature = 0; feature < rows.features; ++feature) {
-        float* output = rows.output + feature * kTileRows + lane;
-        store(output, load(output) * shrink);
-      }
-    }
-    store(rows.largest + lane, largest);
-    store(rows.sum + lane, sum + weigh(tile, cells + lane, largest));
-  }
+  raise_shifts(tile, cells, rows.shift, [=](int lane, Floats factor) {
+    // The sum and the outputs that follow it shrink alike.
+    for (Index cell = lane; cell < (1 + rows.features) * kTileRows; cell += kTileRows)
+      store(rows.sum + cell, load(rows.sum + cell) * factor);
+  });
+  for (int lane = 0; lane < tile.width; lane += kLanes)
+    accumulate(rows.sum + lane, weigh(tile, lane, cells, load(rows.shift + lane), [](int) {}));
 }
 
 // Divides the outputs by the sums, and replaces those by their reciprocals. A hidden row gets zeros.
@@ -68,13 +60,13 @@ void pool(const Tile& tile, const PartialRows<float> rows, const float* row_weig
 void attend(const Problem& problem, const Block& block, Workspace workspace, float* partial) {
   Logits logits(problem, block, workspace);
   Dropout dropout(problem, block);
-  const FloatRows values =
-      float_rows(block_keys(problem.value, block, block.key_head), workspace.scratch, block.rows > kTileRows);
+  const KeyFeatures values(block_keys(problem.value, block, block.key_head), workspace.scratch,
+                           block.rows > kTileRows);
   float* const cells = workspace.scratch.floats(kTileCells);
 
   for_each_row_tile(block.rows, [&](const Tile& row_tile) {
     const PartialRows rows(problem, partial, row_tile);
-    for (int lane = 0; lane < kTileRows; lane += kLanes) store(rows.largest + lane, splat(kLowest));
+    for (int lane = 0; lane < kTileRows; lane += kLanes) store(rows.shift + lane, splat(kLowest));
     __builtin_memset(rows.sum, 0, (1 + rows.features) * kTileRows * sizeof(float));
     logits.begin_rows(row_tile);
     dropout.begin_rows(row_tile);
@@ -92,10 +84,10 @@ void merge(const Problem& problem, const Block& block, float* partial, const flo
     const PartialRows rows(problem, partial, tile);
     const PartialRows more(problem, more_keys, tile);
     for (int lane = 0; lane < tile.width; lane += kLanes) {
-      const Floats ours = load(rows.largest + lane), theirs = load(more.largest + lane);
-      const Floats largest = max(ours, theirs);
-      const Floats our_share = exp(ours - largest), their_share = exp(theirs - largest);
-      store(rows.largest + lane, largest);
+      const Floats ours = load(rows.shift + lane), theirs = load(more.shift + lane);
+      const Floats shift = max(ours, theirs);
+      const Floats our_share = exp(ours - shift), their_share = exp(theirs - shift);
+      store(rows.shift + lane, shift);
       // The sum and the outputs that follow it merge alike.
       for (Index cell = lane; cell < (1 + rows.features) * kTileRows; cell += kTileRows)
         store(rows.sum + cell, fma(load(rows.sum + cell), our_share, load(more.sum + cell) * their_share));
@@ -120,7 +112,7 @@ void finish(const Problem& problem, const Block& block, Workspace workspace, flo
     if (outputs) {
       lanes_to_rows(rows.output, features, tile, outputs);
       write(outputs, features, take_rows(block_rows(problem.output, block), tile.row, tile.rows));
-      write(rows.largest, 0, transposed(take_rows(row_statistics(problem, block, 0), tile.row, tile.rows)));
+      write(rows.shift, 0, transposed(take_rows(row_statistics(problem, block, 0), tile.row, tile.rows)));
       write(rows.sum, 0, transposed(take_rows(row_statistics(problem, block, 1), tile.row, tile.rows)));
     }
   });

@@ -7,8 +7,8 @@
 namespace sizegen::attention {
 
 // A partial is the softmax of a block's rows over some of their keys. For each tile of rows it holds
-// kPartialStatistics + Ev lines of kTileRows floats: the largest logit, the sum of the weights relative
-// to that logit, and the sum of the values under those weights.
+// kPartialStatistics + Ev lines of kTileRows floats: the shift (see softmax.h), the sum of the weights
+// relative to it, and the sum of the values under those weights.
 constexpr int kPartialStatistics = 2;
 
 using Attend = void(const Problem&, const Block&, Workspace, float* partial);

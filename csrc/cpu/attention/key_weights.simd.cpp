@@ -1,70 +1,118 @@
 // The pooled forward pass without the product of probabilities and values, for when no row's output is
 // wanted: sum_i a_i sum_j P_ij v_j = sum_j (sum_i a_i P_ij) v_j. P_ij is known only once the row has seen
 // all its keys, so the weights of a tile of rows wait in a panel.
+//
+// The panel outgrows the L2 cache. So each of its tiles is summed just before the next rows overwrite it, and
+// is fetched while the tile before it is exponentiated.
 
 #include "dropout.h"
 #include "kernels.h"
 #include "logits.h"
+#include "multiply.h"
 #include "softmax.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 namespace {
 
-// Each tile's weights are relative to its `shifts`, the rows' largest logits up to that tile.
 class Panel {
  public:
   Panel(const Block& block, Arena& scratch)
       : weights_(scratch.floats(block.keys * kTileRows)),
-        shifts_(scratch.floats(round_up(block.keys, kTileKeys) / kTileKeys * kTileRows)) {}
-
-  float* cells(const Tile& tile) const { return weights_ + tile.key * kTileRows; }
+        tile_shifts_(scratch.floats(round_up(block.keys, kTileKeys) / kTileKeys * kTileRows)),
+        key_weights_(scratch.zeros(block.keys)) {}
 
   void begin_rows() {
-    for (int row = 0; row < kTileRows; ++row) largest_[row] = kLowest, sums_[row] = 0;
+    for (int row = 0; row < kTileRows; ++row) shifts_[row] = kLowest, sums_[row] = 0;
+  }
+
+  // Room for the tile's logits.
+  float* vacate(const Tile& tile) {
+    if (waiting_.key < waiting_keys_) sum_next_tile();
+    return cells(tile);
   }
 
   // Replaces the tile's logits by weights.
   void update_softmax(const Tile tile) {
+    float* const weights = cells(tile);
+    raise_shifts(tile, weights, shifts_, [&](int lane, Floats factor) {
+      for (int i = 0; i < kLanes; ++i) sums_[lane + i] *= factor[i];
+    });
+    alignas(64) float sums[kTileRows];
     for (int lane = 0; lane < tile.width; lane += kLanes) {
-      const Floats before = load(largest_ + lane), largest = largest_logit(tile, cells(tile) + lane, before);
-      store(largest_ + lane, largest);
-      store(shifts(tile) + lane, largest);
-      const Floats shrink = exp(before - largest), sum = weigh(tile, cells(tile) + lane, largest);
-      for (int i = 0; i < kLanes; ++i) sums_[lane + i] = sums_[lane + i] * shrink[i] + sum[i];
+      const Floats shift = load(shifts_ + lane);
+      store(shifts(tile) + lane, shift);
+      store(sums + lane, weigh(tile, lane, weights, shift, [=](int key) {
+              const float* const ahead = weights + kTileCells + lane * kTileKeys + key * kLanes;
+              SIZEGEN_UNROLL
+              for (int offset = 0; offset < kKeyRun * kLanes; offset += kLineFloats)
+                prefetch_line(ahead + offset);
+            }));
+    }
+    for (int row = 0; row < tile.width; ++row) sums_[row] += sums[row];
+  }
+
+  // Later rows must see no fewer keys.
+  void end_rows(const Tile& rows, Index keys, const float* row_weights) {
+    waiting_ = rows;
+    waiting_keys_ = keys;
+    for (int row = 0; row < rows.width; ++row) {
+      final_shifts_[row] = shifts_[row];
+      scales_[row] = sums_[row] == 0 ? 0 : static_cast<float>(row_weights[row] / sums_[row]);
     }
   }
 
-  void end_rows(const Tile& tile, const float* row_weights) {
-    for (int row = 0; row < tile.width; ++row)
-      scales_[row] = sums_[row] == 0 ? 0 : static_cast<float>(row_weights[row] / sums_[row]);
-  }
-
-  // key_weights[j] += the sum over i of a_i P_ij
-  void add_key_weights(const Tile tile, float* key_weights) const {
-    alignas(64) float factors[kTileRows];
-    for (int lane = 0; lane < tile.width; lane += kLanes)
-      store(factors + lane, load(scales_ + lane) * exp(load(shifts(tile) + lane) - load(largest_ + lane)));
-    const float* const weights = cells(tile);
-    add_key_sums(tile, key_weights + tile.key,
-                 [&](int lane, int cell) { return load(factors + lane) * load(weights + cell); });
+  // For each key, the sum over i of a_i P_ij.
+  const float* finish() {
+    while (waiting_.key < waiting_keys_) sum_next_tile();
+    return key_weights_;
   }
 
  private:
-  float* shifts(const Tile& tile) const { return shifts_ + tile.key / kTileKeys * kTileRows; }
+  float* cells(const Tile& tile) const { return weights_ + tile.key * kTileRows; }
+  float* shifts(const Tile& tile) const { return tile_shifts_ + tile.key / kTileKeys * kTileRows; }
+
+  void sum_next_tile() {
+    waiting_.keys = static_cast<int>(smaller(kTileKeys, waiting_keys_ - waiting_.key));
+    const Tile tile = waiting_;
+    waiting_.key += kTileKeys;
+    alignas(64) float factors[kTileRows];
+    for (int lane = 0; lane < tile.width; lane += kLanes)
+      store(factors + lane,
+            load(scales_ + lane) * exp(load(shifts(tile) + lane) - load(final_shifts_ + lane)));
+    const float* const weights = cells(tile);
+    add_key_sums(tile, key_weights_ + tile.key,
+                 [&](int, int lane, int cell) { return load(factors + lane) * load(weights + cell); });
+  }
 
   float* const weights_;
-  float* const shifts_;
-  alignas(64) float largest_[kTileRows];
-  alignas(64) float scales_[kTileRows];  // a_i over the row's sum
+  float* const tile_shifts_;  // to which each tile's weights are relative
+  float* const key_weights_;
+  // Of the rows that are being computed.
+  alignas(64) float shifts_[kTileRows];
   double sums_[kTileRows];
+  // Of the rows before them.
+  alignas(64) float final_shifts_[kTileRows];
+  alignas(64) float scales_[kTileRows];  // a_i over the row's sum
+  Tile waiting_ = {};
+  Index waiting_keys_ = 0;
 };
 
+// Short sums in float32, and their sum in double.
 void add_weighted_values(FloatRows values, const float* key_weights, Index keys, Index features,
                          double* __restrict pooled) {
-  for (Index key = 0; key < keys; ++key) {
-    const double weight = key_weights[key];
-    for (Index feature = 0; feature < features; ++feature) pooled[feature] += weight * values[key][feature];
+  constexpr Index kRun = 8;
+  Index key = 0;
+  for (; key + kRun <= keys; key += kRun) {
+    for (Index feature = 0; feature < features; ++feature) {
+      float sum = 0;
+      SIZEGEN_UNROLL
+      for (Index i = key; i < key + kRun; ++i) sum += key_weights[i] * values[i][feature];
+      pooled[feature] += sum;
+    }
   }
+  for (; key < keys; ++key)
+    for (Index feature = 0; feature < features; ++feature)
+      pooled[feature] += double{key_weights[key]} * values[key][feature];
 }
 
 }  // namespace
@@ -73,25 +121,23 @@ void pool_by_key_weights(const Problem& problem, const Block& block, Workspace w
   Logits logits(problem, block, workspace);
   Dropout dropout(problem, block);
   Panel panel(block, workspace.scratch);
-  float* const key_weights = workspace.scratch.zeros(block.keys);
 
   for_each_row_tile(block.rows, [&](const Tile& rows) {
     logits.begin_rows(rows);
     dropout.begin_rows(rows);
     panel.begin_rows();
     for_each_key_tile(problem, block, rows, [&](const Tile& tile) {
-      logits.compute(tile, panel.cells(tile));
+      float* const cells = panel.vacate(tile);
+      logits.compute(tile, cells);
       panel.update_softmax(tile);
-      dropout.apply(tile, panel.cells(tile));
+      dropout.apply(tile, cells);
     });
-    panel.end_rows(rows, logits.row_weights());
-    for_each_key_tile(problem, block, rows,
-                      [&](const Tile& tile) { panel.add_key_weights(tile, key_weights); });
+    panel.end_rows(rows, visible_keys(problem, block, rows), logits.row_weights());
   });
 
   const Matrix values = block_keys(problem.value, block, block.key_head);
-  add_weighted_values(float_rows(values, workspace.scratch, false), key_weights, block.keys, values.columns,
-                      workspace.deferred.doubles(group_row(problem.pooled, block)));
+  add_weighted_values(float_rows(values, workspace.scratch, false), panel.finish(), block.keys,
+                      values.columns, workspace.deferred.doubles(group_row(problem.pooled, block)));
 }
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -184,12 +184,10 @@ void add_into(const float* source, Index stride, const Matrix& destination) {
 void prefetch(const Matrix& matrix) {
   const Matrix lines = matrix.column_stride == 1 ? matrix : transposed(matrix);
   if (lines.column_stride != 1 || lines.row_stride == 0) return;
-  constexpr int kCacheLine = 64, kIntoSecondLevel = 2;
   const Index bytes = lines.columns * lines.element_bytes;
   for (Index row = 0; row < lines.rows; ++row) {
     const char* start = lines.data + row * lines.row_stride * lines.element_bytes;
-    for (Index byte = 0; byte < bytes; byte += kCacheLine)
-      __builtin_prefetch(start + byte, 0, kIntoSecondLevel);
+    for (Index byte = 0; byte < bytes; byte += kLineBytes) prefetch_line(start + byte);
   }
 }
 

@@ -7,16 +7,35 @@ namespace sizegen::attention::SIZEGEN_ISA {
 
 enum class Result { kOverwrite, kAdd };
 
+// Features are summed in runs of this many, whose lanes fit the L1 cache.
+constexpr Index kFeatureRun = 64;
+
+// The operand of multiply_keys, which reads down the keys. Long rows would put all those reads in a few cache
+// sets, so each tile of keys is transposed if it will be `reused`.
+struct KeyFeatures {
+  KeyFeatures() = default;
+  KeyFeatures(const Matrix& keys, Arena& arena, bool reused);
+
+  const float* data;
+  Index tile_stride, key_stride, feature_stride;
+};
+
+// For the same reason, the `rows` of multiply_rows are best this far apart: an odd number of cache lines.
+constexpr Index spread(Index padded_features) {
+  return padded_features % (2 * kLineFloats) == 0 ? padded_features + kLineFloats : padded_features;
+}
+
 // cells[key][row] = or += the sum over features of keys[key][feature] * lanes[feature][row]
 void multiply_features(const Tile& tile, FloatRows keys, const float* lanes, Index features, float* cells,
                        Result result);
 
 // lanes[feature][row] += the sum over keys of keys[key][feature] * cells[key][row]
-void multiply_keys(const Tile& tile, FloatRows keys, const float* cells, Index features, float* lanes);
+void multiply_keys(const Tile& tile, const KeyFeatures& keys, const float* cells, Index features,
+                   float* lanes);
 
-// key_sums[key][feature] += the sum over rows of cells[key][row] * rows[row][feature], where `rows` and
-// `key_sums` have `padded_features`, a whole number of vectors.
-void multiply_rows(const Tile& tile, const float* cells, const float* rows, Index padded_features,
+// key_sums[key][feature] += the sum over rows of cells[key][row] * rows[row][feature], where the rows of
+// both have `padded_features`, a whole number of vectors.
+void multiply_rows(const Tile& tile, const float* cells, FloatRows rows, Index padded_features,
                    float* key_sums);
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -2,7 +2,8 @@
 // broadcast, and so may have any strides, and the rows of B and C are whole vectors.
 //
 // A patch of C stays in registers. With r rows and v vectors, a step loads r + v times for r v
-// multiply-adds, and the processor does two of each a cycle, so patches are as large as the registers allow.
+// multiply-adds, and the processor does two of each a cycle. Past that balance and the 8 sums that hide the
+// latency, a larger patch only lengthens the burst of stores at its end, which stalls the next patch.
 // Every element is summed in the same order whatever its patch, so the backward pass recomputes exactly
 // the logits of the forward pass.
 
@@ -23,21 +24,22 @@ struct Product {
 };
 
 // SSE2 has no fused multiply-add, and needs a register for the product.
-constexpr int kWidestPatch = kRegisters == 32 ? 4 : kLanes == 4 ? 2 : 3;
+constexpr int kWidestPatch = kHasFma ? 4 : 2;
 
 constexpr int patch_rows(int vectors) {
-  const int fitting = (kRegisters - vectors - 1) / vectors;
-  return fitting >= 8 ? 8 : fitting / 2 * 2;
+  if (vectors == 1) return 8;
+  if (kRegisters == 32) return vectors == 2 ? 8 : 4;
+  return vectors == 4 ? 2 : 4;
 }
 
 template <int kRows, int kVectors>
 SIZEGEN_INLINE void multiply_patch(const Product& product, const float* a, const float* b, float* c) {
   Floats sums[kRows][kVectors] = {};
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (Index step = 0; step < product.steps; ++step) {
     Floats line[kVectors];
     SIZEGEN_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) line[vector] = load(b + vector * kLanes);
+    for (int vector = 0; vector < kVectors; ++vector) line[vector] = in_register(load(b + vector * kLanes));
     SIZEGEN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Floats factor = splat(a[row * product.a_row_stride]);
@@ -70,14 +72,13 @@ SIZEGEN_INLINE void multiply_patch(const Product& product, const float* a, const
 template <int kRows, int kVectors>
 __attribute__((noinline)) void multiply_strip(const Product& shared, Index row, Index vector) {
   const Product product = shared;
-  for (Index left; (left = product.rows - row) >= kRows; row += kRows) {
-    if (kRows == 6 && left == 8) break;  // two patches of 4 are faster than 6 and 2
+  for (; row + kRows <= product.rows; row += kRows) {
     multiply_patch<kRows, kVectors>(product, product.a + row * product.a_row_stride,
                                     product.b + vector * kLanes,
                                     product.c + row * product.c_stride + vector * kLanes);
   }
   if constexpr (kRows > 1) {
-    if (row < product.rows) multiply_strip<(kRows > 4 ? 4 : kRows / 2), kVectors>(shared, row, vector);
+    if (row < product.rows) multiply_strip<kRows / 2, kVectors>(shared, row, vector);
   }
 }
 
@@ -92,25 +93,43 @@ void multiply(const Product& product, Index vector = 0) {
 
 }  // namespace
 
-void multiply_features(const Tile& tile, FloatRows keys, const float* lanes, Index features, float* cells,
-                       Result result) {
-  multiply({keys[tile.key], keys.stride, 1, lanes, kTileRows, cells, kTileRows, tile.keys,
-            tile.width / kLanes, features, result});
+KeyFeatures::KeyFeatures(const Matrix& keys, Arena& arena, bool reused) {
+  if (!reused || keys.columns <= kLineFloats) {
+    const FloatRows rows = float_rows(keys, arena, reused);
+    data = rows.data, tile_stride = kTileKeys * rows.stride, key_stride = rows.stride, feature_stride = 1;
+    return;
+  }
+  float* const copy = arena.floats(round_up(keys.rows, kTileKeys) * keys.columns);
+  for (Index key = 0; key < keys.rows; key += kTileKeys)
+    read(transposed(take_rows(keys, key, smaller(kTileKeys, keys.rows - key))), copy + key * keys.columns,
+         kTileKeys);
+  data = copy, tile_stride = kTileKeys * keys.columns, key_stride = 1, feature_stride = kTileKeys;
 }
 
-void multiply_keys(const Tile& tile, FloatRows keys, const float* cells, Index features, float* lanes) {
+void multiply_features(const Tile& tile, FloatRows keys, const float* lanes, Index features, float* cells,
+                       Result result) {
+  for (Index first = 0; first < features; first += kFeatureRun, result = Result::kAdd) {
+    multiply({keys[tile.key] + first, keys.stride, 1, lanes + first * kTileRows, kTileRows, cells, kTileRows,
+              tile.keys, tile.width / kLanes, smaller(kFeatureRun, features - first), result});
+  }
+}
+
+void multiply_keys(const Tile& tile, const KeyFeatures& keys, const float* cells, Index features,
+                   float* lanes) {
+  const float* const first = keys.data + tile.key / kTileKeys * keys.tile_stride;
   // The backward pass magnifies an output's error. Without fused products each step rounds twice, so the
   // sums are kept shorter.
   constexpr int kRun = kHasFma ? kTileKeys : 16;
   for (int key = 0; key < tile.keys; key += kRun) {
-    multiply({keys[tile.key + key], 1, keys.stride, cells + key * kTileRows, kTileRows, lanes, kTileRows,
-              features, tile.width / kLanes, smaller(kRun, tile.keys - key), Result::kAdd});
+    multiply({first + key * keys.key_stride, keys.feature_stride, keys.key_stride, cells + key * kTileRows,
+              kTileRows, lanes, kTileRows, features, tile.width / kLanes, smaller(kRun, tile.keys - key),
+              Result::kAdd});
   }
 }
 
-void multiply_rows(const Tile& tile, const float* cells, const float* rows, Index padded_features,
+void multiply_rows(const Tile& tile, const float* cells, FloatRows rows, Index padded_features,
                    float* key_sums) {
-  multiply({cells, kTileRows, 1, rows, padded_features, key_sums + tile.key * padded_features,
+  multiply({cells, kTileRows, 1, rows.data, rows.stride, key_sums + tile.key * padded_features,
             padded_features, tile.keys, padded_features / kLanes, tile.rows, Result::kAdd});
 }
 

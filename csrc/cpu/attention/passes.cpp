@@ -18,11 +18,13 @@ namespace {
 constexpr BlockShape kLargestForward{512, 2048}, kSmallestForward{kTileRows, 512};
 constexpr BlockShape kLargestBackward{512, 1024}, kSmallestBackward{128, 256};
 
-constexpr Index kMostKeysInWholeRows = 1 << 15;  // 8 MB a thread
+// Whole rows take 256 bytes a key on each thread, up to 32 MB. Passing that through the slower caches pays
+// only as far as the product that it saves is wide.
+constexpr Index kMostKeysInWholeRows = 1 << 17, kWholeRowKeysPerFeature = 1 << 11;
 constexpr BlockShape kLargestWholeRows{512, kMostKeysInWholeRows};
-constexpr BlockShape kSmallestWholeRows{128, kMostKeysInWholeRows};
+constexpr BlockShape kSmallestWholeRows{256, kMostKeysInWholeRows};
 constexpr Index kFewestWholeRows = 4096;
-constexpr Index kFewestFeaturesToSkip = 16;
+constexpr Index kFewestFeaturesToSkip = 8;
 
 // Weights far below a row's largest are denormal, and arithmetic on those can be 100 times slower.
 class FlushDenormals {
@@ -117,12 +119,13 @@ void sum_blocks(const Problem& problem, const Schedule& schedule, AddSums* kerne
   ordered_parallel_for<Arena, Deferred>(pool, schedule.jobs(), compute, commit);
 }
 
-// Pooling by key weights keeps whole rows, so it needs few enough keys for them to stay in the cache, and
-// enough rows to occupy the threads. It pays when the product that it saves is wide.
+// Blocks of whole rows are large, so there must be enough rows to occupy the threads.
 bool pools_by_key_weights(const Problem& problem) {
   const Index* shape = problem.query.size;
-  return !problem.output.data && problem.value.size[3] >= kFewestFeaturesToSkip &&
-         problem.key.size[2] <= kMostKeysInWholeRows && shape[0] * shape[1] * shape[2] >= kFewestWholeRows;
+  const Index features = problem.value.size[3];
+  return !problem.output.data && features >= kFewestFeaturesToSkip &&
+         shape[0] * shape[1] * shape[2] >= kFewestWholeRows &&
+         problem.key.size[2] <= std::min(kMostKeysInWholeRows, features * kWholeRowKeysPerFeature);
 }
 
 void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool pool) {

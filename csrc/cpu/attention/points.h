@@ -48,19 +48,17 @@ class Points {
   void differentiate(const Tile tile, const float* pulls) {
     for (Index axis = 0; axis < dimensions_; ++axis) {
       const float* query = query_lanes_ + axis * kTileRows;
+      const FloatRows coordinates{keys_[tile.key] + axis, keys_.stride};
       Floats query_sums[kTileRows / kLanes] = {};
-      for (int key = 0; key < tile.keys; ++key) {
-        const float coordinate = keys_[tile.key + key][axis];
-        Floats key_sum = {};
-        SIZEGEN_UNROLL
-        for (int lane = 0; lane < kTileRows; lane += kLanes) {
-          if (lane >= tile.width) break;
-          const Floats force = load(pulls + key * kTileRows + lane) * (load(query + lane) - coordinate);
-          query_sums[lane / kLanes] += force;
-          key_sum += force;
-        }
-        if (key_sums_) key_sums_[(tile.key + key) * dimensions_ + axis] -= sum_lanes(key_sum);
-      }
+      float key_sums[kTileKeys] = {};
+      add_key_sums(tile, key_sums, [&](int key, int lane, int cell) __attribute__((always_inline)) {
+        const Floats force = load(pulls + cell) * (load(query + lane) - *coordinates[key]);
+        query_sums[lane / kLanes] += force;
+        return force;
+      });
+      if (key_sums_)
+        for (int key = 0; key < tile.keys; ++key)
+          key_sums_[(tile.key + key) * dimensions_ + axis] -= key_sums[key];
       if (!query_sums_) continue;
       SIZEGEN_UNROLL
       for (int lane = 0; lane < kTileRows; lane += kLanes)

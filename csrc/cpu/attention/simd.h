@@ -75,6 +75,14 @@ SIZEGEN_INLINE void accumulate(float* to, Floats x) { store(to, load(to) + x); }
 
 SIZEGEN_INLINE Floats splat(float x) { return x - Floats{}; }
 
+// Stops the compiler from loading x again at each use.
+SIZEGEN_INLINE Floats in_register(Floats x) {
+#ifdef SIZEGEN_X86
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 SIZEGEN_INLINE Ints lane_indices() {
   static constexpr std::int32_t kIndices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_as<Ints>(kIndices);

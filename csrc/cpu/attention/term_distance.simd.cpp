@@ -5,24 +5,26 @@
 namespace sizegen::attention::SIZEGEN_ISA {
 namespace {
 
+// The typical distance need not be exact, so of each run of keys only the first counts towards it.
 void add_distance_sums(const Tile tile, const float* gradients, const float* distances, double* totals) {
   Floats sums[kDistanceSums] = {};
   for (int lane = 0; lane < tile.width; lane += kLanes) {
-    Floats parts[2][kDistanceSums] = {};
+    Floats products[kKeyRun] = {}, plain[kKeyRun] = {};
     for_each_key_run(tile, [&](auto run, int key) {
       SIZEGEN_UNROLL
       for (int i = 0; i < run.value; ++i) {
         const int cell = (key + i) * kTileRows + lane;
-        const Floats gradient = load(gradients + cell), distance = load(distances + cell);
-        Floats* part = parts[i % 2];
-        part[kGradientTimesDistance] = fma(gradient, distance, part[kGradientTimesDistance]);
-        part[kGradient] += gradient;
-        part[kMagnitudeTimesDistance] = fma(abs(gradient), distance, part[kMagnitudeTimesDistance]);
-        part[kMagnitude] += abs(gradient);
+        const Floats gradient = in_register(load(gradients + cell)), distance = load(distances + cell);
+        products[i] = fma(gradient, distance, products[i]);
+        plain[i] += gradient;
+        if (i > 0) continue;
+        sums[kMagnitudeTimesDistance] = fma(abs(gradient), distance, sums[kMagnitudeTimesDistance]);
+        sums[kMagnitude] += abs(gradient);
       }
     });
     SIZEGEN_UNROLL
-    for (int which = 0; which < kDistanceSums; ++which) sums[which] += parts[0][which] + parts[1][which];
+    for (int i = 0; i < kKeyRun; ++i)
+      sums[kGradientTimesDistance] += products[i], sums[kGradient] += plain[i];
   }
   for (int which = 0; which < kDistanceSums; ++which)
     for (int lane = 0; lane < kLanes; ++lane) totals[which] += sums[which][lane];

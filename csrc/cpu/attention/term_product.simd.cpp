@@ -31,12 +31,14 @@ class ProductTerm final : public Term {
         left_lanes_(context.scratch.floats(features_ * kTileRows)) {
     if (left.gradient.data) {
       left_sums_ = context.deferred.floats(block_rows(left.gradient, context.block), features_);
+      right_features_ = KeyFeatures(block_keys(right.values, context.block, right_head), context.scratch,
+                                    context.block.rows > kTileRows);
       left_sum_lanes_ = context.scratch.floats(features_ * kTileRows);
     }
     if (right.gradient.data) {
       right_sums_ =
           context.deferred.floats(block_keys(right.gradient, context.block, right_head), padded_features_);
-      left_rows_ = context.scratch.floats(kTileRows * padded_features_);
+      left_rows_ = context.scratch.floats(kTileRows * spread(padded_features_));
     }
   }
 
@@ -45,8 +47,8 @@ class ProductTerm final : public Term {
     scale_in_place(left_lanes_, features_, tile.width, kTileRows, scale_);
     if (left_sums_) __builtin_memset(left_sum_lanes_, 0, features_ * kTileRows * sizeof(float));
     if (right_sums_) {
-      read_padded(take_rows(left_, tile.row, tile.rows), left_rows_, padded_features_);
-      scale_in_place(left_rows_, tile.rows, padded_features_, padded_features_, scale_);
+      read_padded(take_rows(left_, tile.row, tile.rows), left_rows_, spread(padded_features_));
+      scale_in_place(left_rows_, tile.rows, padded_features_, spread(padded_features_), scale_);
     }
   }
 
@@ -55,8 +57,10 @@ class ProductTerm final : public Term {
   }
 
   void differentiate(const Tile& tile, const float* logit_gradients) override {
-    if (left_sums_) multiply_keys(tile, right_, logit_gradients, features_, left_sum_lanes_);
-    if (right_sums_) multiply_rows(tile, logit_gradients, left_rows_, padded_features_, right_sums_);
+    if (left_sums_) multiply_keys(tile, right_features_, logit_gradients, features_, left_sum_lanes_);
+    if (right_sums_)
+      multiply_rows(tile, logit_gradients, {left_rows_, spread(padded_features_)}, padded_features_,
+                    right_sums_);
   }
 
   void end_rows(const Tile& tile) override {
@@ -71,6 +75,7 @@ class ProductTerm final : public Term {
   const Index features_, padded_features_;
   const Matrix left_;
   const FloatRows right_;
+  KeyFeatures right_features_;
   float* const left_lanes_;  // scaled, as left_rows_ is
   float* left_rows_ = nullptr;
   float* left_sum_lanes_ = nullptr;

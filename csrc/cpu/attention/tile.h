@@ -54,13 +54,12 @@ SIZEGEN_INLINE void with_width(const Tile& tile, Sweep sweep) {
 // Calls visit(key, lane, cell) for each vector of the tile, where cell = key * kTileRows + lane.
 template <class Visit>
 SIZEGEN_INLINE void for_each_vector(const Tile tile, Visit visit) {
-  with_width(
-      tile, [&](int width) __attribute__((always_inline)) {
-        for (int key = 0; key < tile.keys; ++key) {
+  with_width(tile, [&](int width) __attribute__((always_inline)) {
+    for (int key = 0; key < tile.keys; ++key) {
 #pragma GCC unroll 4
-          for (int lane = 0; lane < width; lane += kLanes) visit(key, lane, key * kTileRows + lane);
-        }
-      });
+      for (int lane = 0; lane < width; lane += kLanes) visit(key, lane, key * kTileRows + lane);
+    }
+  });
 }
 
 template <int kValue>
@@ -68,13 +67,14 @@ struct Constant {
   static constexpr int value = kValue;
 };
 
+constexpr int kKeyRun = 4;
+
 // Calls visit(Constant<count>, key) for runs of keys that cover the tile, to give the processor several
 // independent chains of arithmetic at once.
 template <class Visit>
 SIZEGEN_INLINE void for_each_key_run(const Tile& tile, Visit visit) {
-  constexpr int kRun = 4;
   int key = 0;
-  for (; key + kRun <= tile.keys; key += kRun) visit(Constant<kRun>{}, key);
+  for (; key + kKeyRun <= tile.keys; key += kKeyRun) visit(Constant<kKeyRun>{}, key);
   for (; key < tile.keys; ++key) visit(Constant<1>{}, key);
 }
 
@@ -93,7 +93,7 @@ inline Matrix row_values(const Array& array, const Block& block) {
   return take_rows(transposed(take_rows(matrix_of(array), block.batch)), block.row, block.rows);
 }
 
-// The block's largest logits (`which` is 0) or reciprocal sums (1), as a column.
+// The block's shifts (`which` is 0) or reciprocal sums (1), as a column.
 inline Matrix row_statistics(const Problem& problem, const Block& block, int which) {
   const Matrix head = take_rows(matrix_of(problem.statistics, which, block.batch), block.head);
   return take_rows(transposed(head), block.row, block.rows);
@@ -119,50 +119,59 @@ inline void read_row_weights(const Problem& problem, const Block& block, const T
     store(lanes + lane, lane_indices() + lane < tile.rows ? splat(1) : Floats{});
 }
 
-// sums[key] += the sum of addend(lane, cell) over that key's vectors, padding included.
+// sums[key] += the sum of addend(key, lane, cell) over that key's vectors, padding included.
 template <class Addend>
 SIZEGEN_INLINE void add_key_sums(const Tile tile, float* sums, Addend addend) {
-  with_width(
-      tile, [&](int width) __attribute__((always_inline)) {
-        for_each_key_run(
-            tile, [&](auto run, int key) __attribute__((always_inline)) {
-              Floats parts[run.value];
-              SIZEGEN_UNROLL
-              for (int i = 0; i < run.value; ++i) parts[i] = addend(0, (key + i) * kTileRows);
-              SIZEGEN_UNROLL
-              for (int lane = kLanes; lane < width; lane += kLanes) {
-                SIZEGEN_UNROLL
-                for (int i = 0; i < run.value; ++i) parts[i] += addend(lane, (key + i) * kTileRows + lane);
-              }
-              add_lane_sums(parts, sums + key);
-            });
-      });
+  with_width(tile, [&](int width) __attribute__((always_inline)) {
+    for_each_key_run(tile, [&](auto run, int key) __attribute__((always_inline)) {
+      Floats parts[run.value];
+      SIZEGEN_UNROLL
+      for (int i = 0; i < run.value; ++i) parts[i] = addend(key + i, 0, (key + i) * kTileRows);
+      SIZEGEN_UNROLL
+      for (int lane = kLanes; lane < width; lane += kLanes) {
+        SIZEGEN_UNROLL
+        for (int i = 0; i < run.value; ++i) parts[i] += addend(key + i, lane, (key + i) * kTileRows + lane);
+      }
+      add_lane_sums(parts, sums + key);
+    });
+  });
 }
 
 inline void add_key_sums(const Tile& tile, const float* cells, float* sums) {
-  add_key_sums(tile, sums, [=](int, int cell) { return load(cells + cell); });
+  add_key_sums(tile, sums, [=](int, int, int cell) { return load(cells + cell); });
+}
+
+// results[row] = fold(... fold(fold(start, its cell of key 0), its cell of key 1) ...), padding included.
+template <class Fold>
+SIZEGEN_INLINE void fold_keys(const Tile tile, Floats start, float* results, Fold fold) {
+  with_width(tile, [&](int width) __attribute__((always_inline)) {
+    Floats parts[kTileRows / kLanes];
+    SIZEGEN_UNROLL
+    for (int part = 0; part < kTileRows / kLanes; ++part) parts[part] = start;
+    for (int key = 0; key < tile.keys; ++key) {
+      SIZEGEN_UNROLL
+      for (int lane = 0; lane < kTileRows; lane += kLanes)
+        if (lane < width) parts[lane / kLanes] = fold(parts[lane / kLanes], key * kTileRows + lane);
+    }
+    SIZEGEN_UNROLL
+    for (int lane = 0; lane < kTileRows; lane += kLanes) store(results + lane, parts[lane / kLanes]);
+  });
 }
 
 // sums[row] += the sum of that row's cells.
 inline void add_row_sums(const Tile tile, const float* cells, float* sums) {
-  for (int lane = 0; lane < tile.width; lane += kLanes) {
-    Floats sum = {};
-    for (int key = 0; key < tile.keys; ++key) sum += load(cells + key * kTileRows + lane);
-    accumulate(sums + lane, sum);
-  }
+  alignas(64) float parts[kTileRows];
+  fold_keys(tile, Floats{}, parts, [=](Floats sum, int cell) { return sum + load(cells + cell); });
+  for (int lane = 0; lane < tile.width; lane += kLanes) accumulate(sums + lane, load(parts + lane));
 }
 
 // The sum of addend(cell) over the tile, padding included.
 template <class Addend>
 SIZEGEN_INLINE double sum_tile(const Tile tile, Addend addend) {
-  Floats parts[kTileRows / kLanes] = {}, sum = {};
-  for (int key = 0; key < tile.keys; ++key) {
-    SIZEGEN_UNROLL
-    for (int lane = 0; lane < kTileRows; lane += kLanes)
-      if (lane < tile.width) parts[lane / kLanes] += addend(key * kTileRows + lane);
-  }
-  SIZEGEN_UNROLL
-  for (int part = 0; part < kTileRows / kLanes; ++part) sum += parts[part];
+  alignas(64) float parts[kTileRows];
+  fold_keys(tile, Floats{}, parts, [=](Floats sum, int cell) { return sum + addend(cell); });
+  Floats sum = {};
+  for (int lane = 0; lane < kTileRows; lane += kLanes) sum += load(parts + lane);
   double total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
   return total;

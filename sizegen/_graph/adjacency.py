@@ -58,7 +58,7 @@ def build_adjacency(edge_index: Tensor, num_nodes: int, weight: Tensor | None, d
         weight = starts.new_empty(0, dtype=torch.float64)
     else:
         probability = transition_probabilities(starts, weight).float()
-        in_probability = probability[heads.argsort(stable=True)]
+        in_probability = probability.index_select(0, heads.argsort(stable=True))
     component = _components(starts, tails, heads) if in_nodes is heads else heads.new_empty(0)
     return Adjacency(starts, heads, probability, in_starts, in_nodes, in_probability, weight, component)
 
@@ -68,13 +68,15 @@ def transition_probabilities(starts: Tensor, weight: Tensor) -> Tensor:
     if not len(weight):
         return weight
 
+    rows = torch.repeat_interleave(starts.diff(), output_size=len(weight))
+
     def per_row(values: Tensor, reduction: str) -> Tensor:
         # Unlike index_add, this sums in a fixed order on a GPU.
         reduced = torch.segment_reduce(values, reduction, offsets=starts, unsafe=True)
-        return reduced.where(reduced > 0, 1).repeat_interleave(starts.diff(), output_size=len(values))
+        return reduced.where(reduced > 0, 1).index_select(0, rows)
 
     relative = weight / per_row(weight, "max")  # so that no sum overflows
-    return relative / per_row(relative, "sum")
+    return relative.div_(per_row(relative, "sum"))
 
 
 def _pack(tails: Tensor, heads: Tensor) -> Tensor:
@@ -98,10 +100,11 @@ def _distinct(keys: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | Non
     if weight is None:
         return _sorted(keys).unique_consecutive(), None
     keys, order = keys.sort(stable=True)
-    weight = weight[order]
-    first = torch.ones_like(keys, dtype=torch.bool)
-    first[1:] = keys[1:] != keys[:-1]
-    conflicts = (~first[1:] & (weight[1:] != weight[:-1])).nonzero()
+    weight = weight.index_select(0, order)
+    repeated = keys[1:] == keys[:-1]
+    if not repeated.any():
+        return keys, weight
+    conflicts = (repeated & (weight[1:] != weight[:-1])).nonzero()
     if len(conflicts):
         at = int(conflicts[0])
         tail, head = divmod(int(keys[at]), 1 << 32)
@@ -110,7 +113,8 @@ def _distinct(keys: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | Non
             f"{float(weight[at + 1])}. Combine repeats first: Graph.from_scipy(scipy.sparse.coo_array("
             "(weight, edge_index), shape=(n, n))) sums them. If the two directions differ, pass directed=True"
         )
-    return keys[first], weight[first]
+    first = torch.cat([repeated.new_ones(1), ~repeated]).nonzero()[:, 0]
+    return keys.index_select(0, first), weight.index_select(0, first)
 
 
 def _components(starts: Tensor, tails: Tensor, heads: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sizegen._graph import cpu
 from sizegen._graph.adjacency import Adjacency
-from sizegen._graph.block import Block, SparseWalks
+from sizegen._graph.block import Block, SparseRows
 from sizegen._graph.checks import check_fits, memory_of
 from sizegen._graph.devices import kernels_for
 
@@ -49,7 +49,7 @@ def walk_power(adjacency: Adjacency, rows: Tensor, k: int) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return torch.sparse_csr_tensor(
-            starts[0].to(index),
+            starts.to(index),
             columns.to(index),
             values,
             shape,
@@ -58,9 +58,9 @@ def walk_power(adjacency: Adjacency, rows: Tensor, k: int) -> Tensor:
         )
 
 
-def _walks(adjacency: Adjacency, rows: Tensor, k: int) -> SparseWalks:
+def _walks(adjacency: Adjacency, rows: Tensor, k: int) -> SparseRows:
     if kernels_for(adjacency.device) is cpu and len(rows):
-        sparse = cpu.sparse_walks(_block(adjacency, rows), (k,), for_attention=False, max_fill=1)
+        sparse = cpu.sparse_walks(_block(adjacency, rows), k)
         if sparse is not None:
             return sparse
     counts = [rows.new_zeros(1, dtype=torch.int64)]
@@ -71,7 +71,7 @@ def _walks(adjacency: Adjacency, rows: Tensor, k: int) -> SparseWalks:
         counts.append(panel.count_nonzero(1))
         columns.append(column.int())
         values.append(panel[row, column])
-    return SparseWalks(torch.cat(counts).cumsum(0)[None], torch.cat(columns), torch.cat(values))
+    return SparseRows(torch.cat(counts).cumsum(0), torch.cat(columns), torch.cat(values))
 
 
 def _block(adjacency: Adjacency, sources: Tensor) -> Block:

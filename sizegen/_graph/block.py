@@ -1,7 +1,8 @@
-"""What the kernels of every device are asked for, and the sparse form of their answer."""
+"""What the kernels of every device are asked for, and the sparse forms of their answer."""
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from sizegen._graph.adjacency import Adjacency
@@ -23,9 +24,24 @@ class Block(NamedTuple):
     first_source: int = 0
 
 
-class SparseWalks(NamedTuple):
-    """Row i of step s is entries `starts[s, i]` to `starts[s, i + 1]`, in rising columns."""
+def cut_into_tiles(lengths: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each tile that segments of these lengths are cut into: its segment, and its rank in that."""
+    counts = -(-lengths // side)
+    segment = np.arange(len(counts)).repeat(counts)
+    return segment, np.arange(len(segment)) - (counts.cumsum() - counts)[segment]
 
-    starts: Tensor  # (steps, rows + 1) int64
+
+class SparseRows(NamedTuple):
+    """Row i is entries `starts[i]` to `starts[i + 1]`, in rising columns."""
+
+    starts: Tensor  # (rows + 1,) int64
     columns: Tensor  # int32
     values: Tensor  # float32
+
+
+class TiledWalks(NamedTuple):
+    """A list of entries for each tile of pairs. `Kind.TILED_WALKS` in sizegen/_ops/call.py gives the layout."""
+
+    places: Tensor
+    starts: Tensor
+    entries: Tensor

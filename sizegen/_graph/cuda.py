@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sizegen import _native
 from sizegen._graph import products
-from sizegen._graph.block import MAX_BYTE_HOPS, Block
+from sizegen._graph.block import MAX_BYTE_HOPS, Block, cut_into_tiles
 
 _Stream = tuple[int, int] | None
 
@@ -157,9 +157,7 @@ def _groups(block: Block) -> np.ndarray:
     """One row for each `Group` of csrc/cuda/graph.cuh, with its fields as columns."""
     size = _module().GROUP_ROWS
     bounds, row_bounds = block.bounds.numpy(), _row_bounds(block)
-    counts = -(-np.diff(row_bounds) // size)
-    segment = np.arange(len(counts)).repeat(counts)
-    rank = np.arange(len(segment)) - (counts.cumsum() - counts)[segment]
+    segment, rank = cut_into_tiles(np.diff(row_bounds), size)
     first_row = row_bounds[segment] + rank * size
     rows = np.minimum(row_bounds[segment + 1] - first_row, size)
     return np.stack([first_row, rows, bounds[segment], np.diff(bounds)[segment], rank], axis=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sizegen._graph import all_pairs, checks, convert
-from sizegen._graph.adjacency import build_adjacency
+from sizegen._graph.adjacency import Adjacency, build_adjacency
 
 _DISTANCE_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -121,6 +121,13 @@ class Graph:
         if nodes.device not in (self.device, torch.device("cpu")):
             raise ValueError(f"{name} is on {nodes.device}, but the graph is on {self.device}")
         return nodes.to(self.device, torch.int32).contiguous()
+
+    # A pickle holds a plain dict in place of `Adjacency`, and so names no private module.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_adjacency": self._adjacency._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _adjacency=Adjacency(**state["_adjacency"]))
 
     def __repr__(self) -> str:
         return (

@@ -1,44 +1,43 @@
-"""Large CPU buffers. Fresh pages, which the system must fault in and clear, would double a panel's cost."""
+"""Large CPU buffers, from csrc/cpu/graph/memory.h, which also gives the kernels their scratch memory."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_CACHE_LINE = 64
+from sizegen import _native
+
 _LARGE = 1 << 22
 
-_freed: ContextVar[list[np.ndarray] | None] = ContextVar("freed", default=None)
+# While recycling, a list that holds the `Memory` from its first use on: a call on a GPU needs none.
+_shared: ContextVar[list[Any] | None] = ContextVar("shared", default=None)
 
 
 @contextmanager
 def recycling() -> Iterator[None]:
     """Until it ends, the memory of freed buffers serves the next ones."""
-    freed: list[np.ndarray] = []
-    token = _freed.set(freed)
+    token = _shared.set([])
     try:
         yield
     finally:
-        _freed.reset(token)
-        freed.clear()
+        _shared.reset(token)
+
+
+def current_memory() -> Any:
+    shared = _shared.get()
+    if shared is None:
+        shared = []
+    if not shared:
+        shared.append(_native.load("_graph_cpu").Memory())
+    return shared[0]
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    freed = _freed.get()
-    memory = freed.pop(0) if freed else None
-    if memory is None or len(memory) < size + _CACHE_LINE:
-        # NumPy asks Linux for huge pages, and torch does not. The margin is for sparse rows, whose size varies.
-        memory = np.empty(size + size // 8, np.uint8)
-    offset = -memory.ctypes.data % _CACHE_LINE
-    aligned = memory[offset : offset + size]
-    if freed is not None:
-        weakref.finalize(aligned, freed.append, memory)
-    return torch.from_numpy(aligned).view(dtype).view(shape)
+    return torch.from_numpy(current_memory().allocate(size)).view(dtype).view(shape)

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from sizegen._graph import cpu
 from sizegen._graph.adjacency import Adjacency
-from sizegen._graph.block import MAX_BYTE_HOPS, Block, SparseWalks
+from sizegen._graph.block import MAX_BYTE_HOPS, Block, TiledWalks
 from sizegen._graph.devices import kernels_for
 
-__all__ = ["Adjacency", "SparseWalks", "check_segments", "hop_panel", "walk_panel"]
-
-# Making and reading an entry of a sparse row costs about as much as eight of a dense panel.
-_MAX_SPARSE_FILL = 1 / 8
-_MIN_SPARSE_WIDTH = 256
+# An entry of a list takes eight bytes, and costs about as much to make and read as eight of a dense panel.
+MAX_TILED_BYTES = 1  # for each pair and step
+_MIN_TILED_WIDTH = 256
 
 
 def hop_panel(adjacency: Adjacency, rows: range, cap: int, segments: Tensor | None) -> Tensor:
@@ -34,28 +32,40 @@ def hop_panel(adjacency: Adjacency, rows: range, cap: int, segments: Tensor | No
 
 def walk_panel(
     adjacency: Adjacency, rows: range, steps: tuple[int, ...], segments: Tensor | None
-) -> Tensor | SparseWalks:
+) -> Tensor | TiledWalks:
     """n P^k for each k in `steps`, n being the segment's size: float32 (len(steps), len(rows), width).
 
     On the CPU the result is compressed where that is faster, and is then also smaller.
     """
-    if not all(0 <= step < 2**31 for step in steps):
-        raise ValueError(f"steps must be from 0 to 2^31 - 1, not {steps}")
-    block = _block(adjacency, rows, segments)
+    block = _walk_block(adjacency, rows, steps, segments)
     if not rows or not steps:
         return block.sources.new_empty((len(steps), len(rows), block.width), dtype=torch.float32)
-    kernels = kernels_for(adjacency.device)
-    if kernels is cpu and block.width >= _MIN_SPARSE_WIDTH:
-        sparse = cpu.sparse_walks(block, steps, for_attention=True, max_fill=_MAX_SPARSE_FILL)
-        if sparse is not None:
-            return sparse
-    return kernels.dense_walks(block, steps, scaled=True)
+    return _tiled(block, steps) or kernels_for(adjacency.device).dense_walks(block, steps, scaled=True)
+
+
+def tiled_walk_panel(
+    adjacency: Adjacency, rows: range, steps: tuple[int, ...], segments: Tensor | None
+) -> TiledWalks | None:
+    """`walk_panel` if that is compressed. There must be a row and a step."""
+    return _tiled(_walk_block(adjacency, rows, steps, segments), steps)
 
 
 def check_segments(adjacency: Adjacency, segments: Tensor) -> None:
     """Raises ValueError unless the segments cover the nodes and no edge joins two of them."""
     bounds = _checked_bounds(adjacency, segments)
     _check_closed(adjacency, bounds)
+
+
+def _tiled(block: Block, steps: tuple[int, ...]) -> TiledWalks | None:
+    if kernels_for(block.adjacency.device) is not cpu or block.width < _MIN_TILED_WIDTH:
+        return None
+    return cpu.tiled_walks(block, steps, MAX_TILED_BYTES)
+
+
+def _walk_block(adjacency: Adjacency, rows: range, steps: tuple[int, ...], segments: Tensor | None) -> Block:
+    if not all(0 <= step < 2**31 for step in steps):
+        raise ValueError(f"steps must be from 0 to 2^31 - 1, not {steps}")
+    return _block(adjacency, rows, segments)
 
 
 def _block(adjacency: Adjacency, rows: range, segments: Tensor | None) -> Block:

@@ -19,6 +19,7 @@ _ROW_AXIS = {
     Kind.HOPS: (1, 0),
     Kind.WALKS: (1, 1),
     Kind.SPARSE_WALKS: (1, 1),
+    Kind.TILED_WALKS: (1, 0),
 }
 
 
@@ -43,18 +44,21 @@ class Planner:
             return self.keys
         return max(end - begin for begin, end in self.segments_touching(start, stop))
 
-    def blocks(self, budget: int, *, cost_per_pair: int = 0, cost_per_row: int = 0) -> list[tuple[int, int]]:
+    def blocks(
+        self, budget: int, within: range | None = None, *, cost_per_pair: int = 0, cost_per_row: int = 0
+    ) -> list[tuple[int, int]]:
         """Consecutive blocks that each cost at most `budget`, or else are one tile high."""
+        start, end = (0, self.rows) if within is None else (within.start, within.stop)
 
         def stop_for(start: int, width: int) -> int:
             rows = budget // max(1, cost_per_pair * width + cost_per_row)
-            if rows >= self.rows - start:
-                return self.rows
+            if rows >= end - start:
+                return end
             rows -= rows % (_BFS_ROWS if rows > _BFS_ROWS else _TILE_ROWS)
-            return min(self.rows, start + max(rows, _TILE_ROWS))
+            return min(end, start + max(rows, _TILE_ROWS))
 
-        blocks, start = [], 0
-        while start < self.rows:
+        blocks = []
+        while start < end:
             farthest = stop_for(start, self.width(start, start + 1))
             stop = stop_for(start, self.width(start, farthest))
             blocks.append((start, stop))

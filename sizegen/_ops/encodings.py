@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from sizegen._graph.adjacency import Adjacency
 from sizegen._graph.memory import recycling
-from sizegen._graph.panels import Adjacency, check_segments, hop_panel, walk_panel
+from sizegen._graph.panels import MAX_TILED_BYTES, check_segments, hop_panel, tiled_walk_panel, walk_panel
 from sizegen._ops import cache
 from sizegen._ops.blocks import Planner, call_rows, term_rows
 from sizegen._ops.call import Call, Kind, Term
@@ -25,6 +26,11 @@ class _Encoding:
         self.adjacency = Adjacency(*graph)
         self.segments = segments
         self.bytes_per_pair = 4 * len(self.steps) if self.steps else 1 if self.cap < 255 else 4
+        # The same for `small_panel`.
+        self.tiles = bool(self.steps) and self.adjacency.device.type == "cpu"
+        self.fewest_bytes_per_pair = self.bytes_per_pair
+        if self.steps and self.tiles:
+            self.fewest_bytes_per_pair = MAX_TILED_BYTES * len(self.steps)
 
     def check(self) -> None:
         if self.segments is not None:
@@ -36,6 +42,11 @@ class _Encoding:
         panel = walk_panel(self.adjacency, rows, self.steps, self.segments)
         return (panel,) if isinstance(panel, Tensor) else tuple(panel)
 
+    def small_panel(self, rows: range) -> tuple[Tensor, ...] | None:
+        if self.steps and self.tiles:
+            return tiled_walk_panel(self.adjacency, rows, self.steps, self.segments)
+        return self.panel(rows)
+
     def cached_panel(self, nodes: int, size: int) -> tuple[Tensor, ...]:
         def compute() -> tuple[Tensor, ...]:
             self.check()
@@ -45,7 +56,7 @@ class _Encoding:
         return cache.fetch(self.adjacency, (self.steps or self.cap, segments), size, compute)
 
     def term(self, panel: tuple[Tensor, ...]) -> Term:
-        kind = Kind.HOPS if self.steps is None else Kind.WALKS if len(panel) == 1 else Kind.SPARSE_WALKS
+        kind = Kind.HOPS if self.steps is None else Kind.WALKS if len(panel) == 1 else Kind.TILED_WALKS
         return Term(kind, (self.parameters, *panel))
 
 
@@ -74,14 +85,31 @@ def for_each_block(call: Call, visit: Callable[[Call, int, int], None]) -> None:
     call = replace(call, terms=tuple(terms))
     if not streamed:
         return visit(call, 0, rows)
-
-    def with_panels(block: Call) -> Call:
-        sources = range(block.first_row, block.first_row + block.query.shape[2])
-        panels = {index: encoding.term(encoding.panel(sources)) for index, encoding in streamed.items()}
-        return replace(block, terms=tuple(panels.get(index, term) for index, term in enumerate(block.terms)))
-
-    bytes_per_pair = sum(encoding.bytes_per_pair for encoding in streamed.values())
     with recycling():
-        for start, stop in Planner(call).blocks(block_bytes(call), cost_per_pair=bytes_per_pair):
-            # No name holds the panels, so they are freed before the next ones are made.
-            visit(with_panels(call_rows(call, start, stop)), start, stop)
+        _stream(call, streamed, visit)
+
+
+def _stream(call: Call, encodings: dict[int, _Encoding], visit: Callable[[Call, int, int], None]) -> None:
+    """Plans blocks for compressed panels, and cuts one again if its walks turn out to have filled in."""
+
+    def try_visit(
+        start: int, stop: int, make: Callable[[_Encoding, range], tuple[Tensor, ...] | None]
+    ) -> bool:
+        """The panels live only in here, so they are freed before the next ones are made."""
+        block = call_rows(call, start, stop)
+        terms = list(block.terms)
+        for index, encoding in sorted(encodings.items(), key=lambda item: not item[1].tiles):
+            if (panel := make(encoding, range(call.first_row + start, call.first_row + stop))) is None:
+                return False
+            terms[index] = encoding.term(panel)
+        visit(replace(block, terms=tuple(terms)), start, stop)
+        return True
+
+    planner, budget = Planner(call), block_bytes(call)
+    most = sum(encoding.bytes_per_pair for encoding in encodings.values())
+    fewest = sum(encoding.fewest_bytes_per_pair for encoding in encodings.values())
+    for start, stop in planner.blocks(budget, cost_per_pair=fewest):
+        parts = planner.blocks(budget, range(start, stop), cost_per_pair=most)
+        if len(parts) == 1 or not try_visit(start, stop, _Encoding.small_panel):
+            for part in parts:
+                try_visit(*part, _Encoding.panel)

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse import csgraph
 
-from sizegen._graph.panels import SparseWalks
+from sizegen._graph.block import TiledWalks
 
 
 def from_edges(n, tails, heads, *, both_ways=True, seed_of_weights=None):
@@ -115,18 +115,19 @@ def within_segments(full, rows, segments):
     return np.take_along_axis(full, columns, axis=1), offsets < sizes, sizes
 
 
-def as_dense(panel, width):
-    if not isinstance(panel, SparseWalks):
+def as_dense(panel, widths):
+    """(steps, rows, widest). `widths` is the size of each row's segment, or one size for all."""
+    if not isinstance(panel, TiledWalks):
         return panel.cpu().numpy()
-    starts, columns, values = (tensor.numpy() for tensor in panel)
-    real = columns != np.iinfo(np.int32).max
-    starts, columns, values = np.r_[0, real.cumsum()][starts], columns[real], values[real]
-    slots = [
-        sp.csr_array((values[s[0] : s[-1]], columns[s[0] : s[-1]], s - s[0]), shape=(len(s) - 1, width))
-        for s in starts
-    ]
-    assert all(slot.has_canonical_format for slot in slots)
-    return np.stack([slot.toarray() for slot in slots])
+    places, starts, entries = (tensor.numpy() for tensor in panel)
+    widths = np.broadcast_to(np.ravel(widths), len(places))
+    dense = np.zeros((len(starts), starts.shape[1] * 64, widths.max()))
+    for band, width in dict(zip(places // 64, widths, strict=True)).items():
+        for step, bounds in enumerate(starts[:, band, : -(-width // 64) + 1]):
+            cells, bits = entries[bounds[0] : bounds[-1]].T
+            tiles = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+            np.add.at(dense[step], (64 * band + cells % 64, 64 * tiles + cells // 64), bits.view(np.float32))
+    return dense[:, places].astype(np.float32)
 
 
 def assert_walks_close(actual, expected, k):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import pickletools
 import subprocess
 import sys
 
@@ -14,7 +15,8 @@ import torch
 from scipy.sparse import csgraph
 
 from sizegen._graph import Graph
-from sizegen._graph.panels import Adjacency, check_segments, hop_panel, walk_panel
+from sizegen._graph.adjacency import Adjacency
+from sizegen._graph.panels import check_segments, hop_panel, walk_panel
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -200,6 +202,15 @@ def test_graphs_survive_copying(carry):
     assert repr(carried) == repr(graph)
     assert torch.equal(carried.shortest_paths([5]), graph.shortest_paths([5]))
     assert transition(carried) == transition(graph)
+
+
+def test_a_pickle_names_only_the_public_class():
+    graph = Graph([[0], [1]])
+    entries = pickletools.genops(pickle.dumps(graph, protocol=2))
+    names = {name for code, name, _ in entries if code.name == "GLOBAL" and name.startswith("sizegen")}
+    assert names == {"sizegen Graph"}
+    adjacency = pickle.loads(pickle.dumps(graph))._adjacency
+    assert adjacency.in_nodes is adjacency.out_nodes
 
 
 def test_moving_to_the_same_device_is_free(place):

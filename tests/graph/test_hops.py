@@ -58,6 +58,14 @@ def test_panels_count_columns_from_the_segment(sizes, both_ways, cap, device):
         np.testing.assert_array_equal(panel[defined], cases.capped(expected, cap)[defined])
 
 
+@pytest.mark.parametrize("both_ways", [True, False])
+def test_a_panel_that_outgrows_the_cache(both_ways):
+    n, rows = 16_000, range(50, 50 + 1024 + 64 + 5)
+    matrix = cases.random_graph(n, 2 * n, both_ways=both_ways)
+    panel = hop_panel(Graph.from_scipy(matrix)._adjacency, rows, 9, None)
+    np.testing.assert_array_equal(panel[::7], cases.capped(cases.distances(matrix, rows[::7]), 9))
+
+
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
 def test_far_and_unreachable_stay_distinct(dtype, device):
     hops = Graph.from_scipy(cases.case("long-path")).to(device).shortest_paths([0], dtype=dtype)

@@ -35,7 +35,7 @@ def test_any_block_of_any_batch(device, sizes, both_ways, cap, steps, data):
     panel = hop_panel(adjacency, rows, cap, segments).cpu().numpy()
     np.testing.assert_array_equal(panel[defined], cases.capped(hops, cap)[defined])
     for slot, k in zip(
-        cases.as_dense(walk_panel(adjacency, rows, steps, segments), size.max()), steps, strict=True
+        cases.as_dense(walk_panel(adjacency, rows, steps, segments), size), steps, strict=True
     ):
         expected = cases.within_segments(cases.walks(matrix, rows, k), rows, segments)[0]
         cases.assert_walks_close(slot[defined], (size * expected)[defined], k)
@@ -80,7 +80,7 @@ def test_every_instruction_set(instruction_set, monkeypatch):
     matrix = cases.random_graph(4200, 9000)
     adjacency = Graph.from_scipy(matrix)._adjacency
     hops = cases.capped(cases.distances(matrix, range(640)), 7)
-    for count in (40, 200, 640):
+    for count in (40, 100, 200, 640):
         np.testing.assert_array_equal(hop_panel(adjacency, range(count), 7, None), hops[:count])
     cases.assert_walks_close(
         walk_panel(adjacency, range(32), (8,), None)[0], 4200 * cases.walks(matrix, range(32), 8), 8

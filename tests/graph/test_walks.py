@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sizegen._graph import Graph, plain, products
-from sizegen._graph.block import Block
-from sizegen._graph.panels import SparseWalks, walk_panel
+from sizegen._graph.block import Block, TiledWalks
+from sizegen._graph.panels import walk_panel
 
 
 @pytest.mark.parametrize("name", cases.NAMES)
@@ -48,7 +48,7 @@ def test_panels_are_scaled_by_the_segment(sizes, both_ways, steps, device):
         panel = walk_panel(adjacency, rows, steps, segments)
         for slot, k in enumerate(steps):
             expected, defined, size = cases.within_segments(cases.walks(matrix, rows, k), rows, segments)
-            actual = cases.as_dense(panel, size.max())[slot]
+            actual = cases.as_dense(panel, size)[slot]
             cases.assert_walks_close(actual[defined], (size * expected)[defined], k)
 
 
@@ -82,9 +82,15 @@ def test_products_in_several_slabs(monkeypatch):
 def test_panels_are_sparse_only_while_that_is_smaller():
     adjacency = Graph.from_scipy(cases.case("random"))._adjacency
     sparse = walk_panel(adjacency, range(200), (2,), None)
-    assert isinstance(sparse, SparseWalks)
+    assert isinstance(sparse, TiledWalks)
     assert sum(tensor.nbytes for tensor in sparse) < 200 * 1500 * 4
     assert walk_panel(adjacency, range(200), (8,), None).stride(1) == 1
+
+
+def test_a_weight_of_minus_zero_lists_its_column_once():
+    edges = torch.cartesian_prod(torch.arange(30), torch.arange(30)).T
+    graph = Graph(edges, 2000, weight=torch.where(edges[1] == 7, -0.0, 1.0), directed=True)
+    assert len(walk_panel(graph._adjacency, range(1), (3,), None).entries) == 30
 
 
 def test_a_hub_sums_its_terms_accurately(device):

@@ -1,53 +1,13 @@
-// Breadth-first search from up to 256 sources at once, one bit a source (Then et al., "The More the
+// Breadth-first search from up to 512 sources at once, one bit a source (Then et al., "The More the
 // Merrier", VLDB 2014). A level pushes from a small frontier, or pulls into the unfinished nodes when that
 // reads fewer edges (Beamer et al., "Direction-Optimizing Breadth-First Search", SC 2012).
 //
-// Distances are kept as eight bit planes, and become bytes in one pass at the end. Source s is bit
-// s / kBytes of byte s % kBytes of a bit set, so that pass is a transpose of 8 x 8 bits with no shuffle.
-#include <cstring>
-
+// Distances are kept as eight bit planes, and become bytes in one pass at the end.
+#include "cpu/graph/bit_set.h"
 #include "cpu/graph/simd_kernels.h"
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
-#pragma GCC diagnostic ignored "-Wpsabi"  // wide vectors pass only between functions of this file
 
 namespace sizegen::graph::SIZEGEN_ISA {
 namespace {
-
-using Word = std::uint64_t;
-using Bits64 = Word;
-using Bits128 = Word __attribute__((vector_size(16)));
-using Bits256 = Word __attribute__((vector_size(32)));
-
-inline bool any(Bits64 bits) { return bits != 0; }
-inline bool any(Bits128 bits) { return (bits[0] | bits[1]) != 0; }
-inline bool any(const Bits256& bits) {
-#if defined(__AVX2__)
-  return !_mm256_testz_si256(__m256i(bits), __m256i(bits));
-#else
-  return (bits[0] | bits[1] | bits[2] | bits[3]) != 0;
-#endif
-}
-
-// Swaps bit j of rows[i] with bit i of rows[j], in every byte.
-template <class Bits>
-inline void transpose_bits(Bits (&rows)[8]) {
-  constexpr Word kLowHalves[] = {0x5555555555555555, 0x3333333333333333, 0x0f0f0f0f0f0f0f0f};
-#pragma GCC unroll 3
-  for (int stage = 0; stage < 3; ++stage) {
-    const int shift = 1 << stage;
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) {
-      if (i & shift) continue;
-      const Bits change = ((rows[i] >> shift) ^ rows[i + shift]) & kLowHalves[stage];
-      rows[i + shift] ^= change;
-      rows[i] ^= change << shift;
-    }
-  }
-}
 
 // Nodes count from the start of the segment throughout.
 template <class Bits>
@@ -74,16 +34,18 @@ class Search {
         reach_the_rest();
         break;
       }
-      advance(level < task_.cap ? level : task_.cap);
+      const int distance = level < task_.cap ? level : task_.cap;
+      active_edges_* kPushCost < pending_edges_ + unfinished_count_ ? push(distance) : pull(distance);
     }
     write_bytes();
     return true;
   }
 
  private:
-  static constexpr int kBytes = sizeof(Bits);
+  static constexpr int kBytes = Bits::kBytes;
   static constexpr int kPushCost = 3;  // of an edge, in pulled edges
   static constexpr int kLevelsWorthOneDescent = 16;
+  static constexpr Index kLargeResult = 16 << 20;  // bytes
 
   template <class T>
   T* take(Index count) {
@@ -94,15 +56,7 @@ class Search {
 
   template <class T>
   T* take_zeros(Index count) {
-    return static_cast<T*>(std::memset(take<T>(count), 0, count * sizeof(T)));
-  }
-
-  static Bits bit_of(int source) {
-    unsigned char bytes[kBytes] = {};
-    bytes[source % kBytes] = 1 << source / kBytes;
-    Bits bits;
-    std::memcpy(&bits, bytes, kBytes);
-    return bits;
+    return static_cast<T*>(std::memset(static_cast<void*>(take<T>(count)), 0, count * sizeof(T)));
   }
 
   // The sources that may reach a node: those of its component, where components are known.
@@ -114,6 +68,7 @@ class Search {
     next_ = take_zeros<Bits>(size_);
     active_ = take<Node>(size_ + 1);
     found_ = take<Node>(size_ + 1);
+    unfinished_ = take<Node>(size_ + 1);
     touched_ = take_zeros<Word>(size_ / 64 + 1);
     slot_ = take_zeros<std::uint16_t>(size_);
 
@@ -123,37 +78,82 @@ class Search {
       const Node source = task_.group.sources[s] - begin_;
       std::uint16_t& slot = slot_[component_ ? component_[source] - begin_ : 0];
       if (slot == 0) candidates_[slot = ++slots] = Bits{};
-      candidates_[slot] |= bit_of(s);
-      if (!any(frontier_[source])) {
+      candidates_[slot] |= Bits::of(s);
+      if (!frontier_[source]) {
         active_[active_count_++] = source;
-        active_edges_ += out_.starts[source + 1] - out_.starts[source];
+        active_edges_ += degree(out_, source);
       }
-      frontier_[source] |= bit_of(s);
+      frontier_[source] |= Bits::of(s);
     }
+    Index edges = 0;
+    Node count = 0;
     for (Node node = 0; node < size_; ++node) {
-      pending_[node] = candidates(node) & ~frontier_[node];
-      if (any(pending_[node])) pending_edges_ += in_.starts[node + 1] - in_.starts[node];
+      if (!(pending_[node] = candidates(node))) continue;
+      unfinished_[count++] = node;
+      edges += degree(in_, node);
+    }
+    unfinished_count_ = count;
+    pending_edges_ = edges;
+    for (Node i = 0; i < active_count_; ++i) {
+      const Node source = active_[i];
+      if (!(pending_[source] = pending_[source] & ~frontier_[source])) pending_edges_ -= degree(in_, source);
     }
   }
 
-  void advance(int distance) {
-    const Node count = active_edges_ * kPushCost < pending_edges_ + size_ ? push() : pull();
-    for (Node i = 0; i < active_count_; ++i) frontier_[active_[i]] = Bits{};
-    record(count, distance);
+  static Index degree(const Edges& edges, Node node) { return edges.starts[node + 1] - edges.starts[node]; }
 
-    Bits* const cleared = frontier_;
-    frontier_ = next_, next_ = cleared;
-    Node* const spent = active_;
-    active_ = found_, found_ = spent;
-    active_count_ = count;
-  }
+  // Takes in the nodes that sources reach at one distance. It keeps its own copies of the search's fields,
+  // which the compiler can then hold in registers.
+  class Level {
+   public:
+    Level(Search& search, int distance)
+        : out_(search.out_), in_(search.in_), pending_(search.pending_), next_(search.next_), found_(search.found_) {
+      while (distance >> search.plane_count_)
+        search.planes_[search.plane_count_++] = search.take_zeros<Bits>(search.size_);
+      for (; distance; distance &= distance - 1) planes_[plane_count_++] = search.planes_[__builtin_ctz(distance)];
+    }
 
-  // push and pull put the sources that newly reach each node in next_, and list those nodes in found_.
-  Node push() {
+    // Returns whether the node still awaits a source.
+    __attribute__((always_inline)) bool reach(Node node, const Bits& reached) {
+      const Bits sources = reached & pending_[node], pending = pending_[node] & ~reached;
+      if (!sources) return bool(pending);
+      next_[node] = sources;
+      pending_[node] = pending;
+      for (int i = 0; i < plane_count_; ++i) planes_[i][node] |= sources;
+      found_[count_++] = node;
+      active_edges_ += degree(out_, node);
+      finished_edges_ += !pending * degree(in_, node);
+      return bool(pending);
+    }
+
+    void finish(Search& search) const {
+      search.next_ = search.frontier_, search.frontier_ = next_;
+      search.found_ = search.active_, search.active_ = found_;
+      search.active_count_ = count_;
+      search.active_edges_ = active_edges_;
+      search.pending_edges_ -= finished_edges_;
+    }
+
+   private:
+    const Edges out_, in_;
+    Bits *const pending_, *const next_;
+    Node* const found_;
+    Bits* planes_[8];  // those of the distance's set bits
+    int plane_count_ = 0;
+    Node count_ = 0;
+    Index active_edges_ = 0, finished_edges_ = 0;
+  };
+
+  void push(int distance) {
+    constexpr Node kAhead = 4;
     Bits* __restrict const next = next_;
     Word* __restrict const touched = touched_;
     const Node begin = begin_;
     for (Node i = 0; i < active_count_; ++i) {
+      if (i + 2 * kAhead < active_count_) {
+        __builtin_prefetch(out_.nodes + out_.starts[active_[i + 2 * kAhead]]);
+        __builtin_prefetch(frontier_ + active_[i + 2 * kAhead]);
+      }
       const Node node = active_[i];
       const Bits sources = frontier_[node];
       for (Index edge = out_.starts[node], end = out_.starts[node + 1]; edge < end; ++edge) {
@@ -162,52 +162,58 @@ class Search {
         touched[target / 64] |= Word{1} << target % 64;
       }
     }
-    Node count = 0;
+    Level level(*this, distance);
     for (Node word = 0; word <= size_ / 64; ++word) {
       for (Word bits = touched[word]; bits; bits &= bits - 1) {
         const Node node = word * 64 + __builtin_ctzll(bits);
-        found_[count] = node;
-        count += any(next[node] &= pending_[node]);
+        level.reach(node, Bits(next[node]));
       }
       touched[word] = 0;
     }
-    return count;
+    level.finish(*this);
   }
 
-  Node pull() {
-    const Bits* const frontier = frontier_;
-    const Index begin = begin_;
+  // Reading neighbours and recording them take turns: among random reads, the processor foresees no stream.
+  void pull(int distance) {
+    constexpr Node kTurn = 512;
+    Level level(*this, distance);
     Node count = 0;
-    for (Node node = 0; node < size_; ++node) {
-      const Bits pending = pending_[node];
-      if (!any(pending)) continue;
-      const Node* neighbour = in_.nodes + in_.starts[node];
-      const Node* const end = in_.nodes + in_.starts[node + 1];
-      Bits reached{};
-      // The early exit is what keeps dense graphs cheap.
-      for (; end - neighbour >= 8 && any(pending & ~reached); neighbour += 8)
-        for (int i = 0; i < 8; ++i) reached |= frontier[neighbour[i] - begin];
-      if (end - neighbour < 8)
-        for (; neighbour < end; ++neighbour) reached |= frontier[*neighbour - begin];
-      found_[count] = node;
-      count += any(next_[node] = reached & pending);
+    for (Node first = 0; first < unfinished_count_; first += kTurn) {
+      const Node* const nodes = unfinished_ + first;
+      const Node size = unfinished_count_ - first < kTurn ? unfinished_count_ - first : kTurn;
+      read_neighbours(nodes, size);
+      for (Node i = 0; i < size; ++i) {
+        const Node node = unfinished_[count] = nodes[i];
+        count += level.reach(node, Bits(next_[node]));
+      }
     }
-    return count;
+    unfinished_count_ = count;
+    level.finish(*this);
   }
 
-  void record(Node count, int distance) {
-    while (distance >> plane_count_) planes_[plane_count_++] = take_zeros<Bits>(size_);
-    Index active_edges = 0, finished_edges = 0;
+  void read_neighbours(const Node* nodes, Node count) {
+    constexpr Index kAhead = 96, kRun = 32;
+    const Bits* const frontier = frontier_;
+    Bits* const next = next_;
+    const Edges in = in_;
+    const Index begin = begin_, last = in.starts[size_];
     for (Node i = 0; i < count; ++i) {
-      const Node node = found_[i];
-      const Bits sources = next_[node];
-      for (int bits = distance; bits; bits &= bits - 1) planes_[__builtin_ctz(bits)][node] |= sources;
-      const bool finished = !any(pending_[node] &= ~sources);
-      active_edges += out_.starts[node + 1] - out_.starts[node];
-      finished_edges += finished * (in_.starts[node + 1] - in_.starts[node]);
+      const Node node = nodes[i];
+      const Index end = in.starts[node + 1], ahead = end + kAhead <= last ? kAhead : 0;
+      __builtin_prefetch(in.nodes + end + 3 * kAhead);
+      __builtin_prefetch(in.nodes + end + 3 * kAhead + 16);
+      __builtin_prefetch(next + node + 16, 1);
+      Bits reached{};
+      for (Index edge = in.starts[node];;) {
+        for (const Index stop = end - edge < kRun ? end : edge + kRun; edge < stop; ++edge) {
+          __builtin_prefetch(frontier + (in.nodes[edge + ahead] - begin));
+          reached |= frontier[in.nodes[edge] - begin];
+        }
+        // The early exit is what keeps dense graphs cheap.
+        if (edge == end || !(pending_[node] & ~reached)) break;
+      }
+      next[node] = reached;
     }
-    active_edges_ = active_edges;
-    pending_edges_ -= finished_edges;
   }
 
   // Past the cap only reachability matters, and one depth-first pass over the in-edges settles it however
@@ -250,38 +256,49 @@ class Search {
         }
       }
     }
-    for (Node node = 0; node < size_; ++node) {
-      next_[node] = reached[node] & pending_[node];
-      found_[node] = node;
-    }
-    record(size_, task_.cap);
+    Level level(*this, task_.cap);
+    for (Node node = 0; node < size_; ++node) level.reach(node, reached[node]);
   }
 
   void write_bytes() const {
+    using Part = typename Bits::Part;
     const int count = task_.group.count, cap = task_.cap, plane_count = plane_count_;
-    Bits in_cap[8], in_unreachable[8];
+    const Index stride = task_.stride;
+    Part in_cap[8], in_unreachable[8];
     for (int plane = 0; plane < 8; ++plane) {
-      in_cap[plane] = cap >> plane & 1 ? ~Bits{} : Bits{};
-      in_unreachable[plane] = (cap + 1) >> plane & 1 ? ~Bits{} : Bits{};
+      in_cap[plane] = cap >> plane & 1 ? ~Part{} : Part{};
+      in_unreachable[plane] = (cap + 1) >> plane & 1 ? ~Part{} : Part{};
     }
+    // Whole lines of a result that outgrows the cache: do not read them in first.
+    const bool past_cache = size_ * stride >= kLargeResult && count % 64 == 0 && stride % 64 == 0 &&
+                            reinterpret_cast<std::uintptr_t>(task_.out) % 64 == 0;
     for (Node node = 0; node < size_; ++node) {
       const Bits far = component_ ? pending_[node] : Bits{};
       const Bits unreachable = component_ ? ~candidates(node) : pending_[node];
-      Bits rows[8];
+      Part bytes[8 * Bits::kParts];
+#pragma GCC unroll 4
+      for (int part = 0; part < Bits::kParts; ++part) {
+        Part rows[8];
 #pragma GCC unroll 8
-      for (int plane = 0; plane < 8; ++plane) {
-        rows[plane] = (far & in_cap[plane]) | (unreachable & in_unreachable[plane]);
-        if (plane < plane_count) rows[plane] |= planes_[plane][node];
-      }
-      transpose_bits(rows);
-      std::uint8_t* const out = task_.out + node * task_.stride;
-      if (count == sizeof rows) {
+        for (int plane = 0; plane < 8; ++plane) {
+          rows[plane] = (far.parts[part] & in_cap[plane]) | (unreachable.parts[part] & in_unreachable[plane]);
+          if (plane < plane_count) rows[plane] |= planes_[plane][node].parts[part];
+        }
+        transpose_bits(rows);
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) std::memcpy(out + i * kBytes, &rows[i], kBytes);
-      } else {
-        std::memcpy(out, rows, count);
+        for (int i = 0; i < 8; ++i) bytes[i * Bits::kParts + part] = rows[i];
       }
+      std::uint8_t* const out = task_.out + node * stride;
+      if constexpr (sizeof(Part) > sizeof(Word)) {
+        if (past_cache) {
+          for (unsigned i = 0; i < count / sizeof(Part); ++i)
+            store_past_cache(reinterpret_cast<Part*>(out) + i, bytes[i]);
+          continue;
+        }
+      }
+      std::memcpy(out, bytes, count);
     }
+    store_fence();
   }
 
   const BitSearch task_;
@@ -291,13 +308,15 @@ class Search {
   char* free_;
 
   Bits* pending_;  // the sources that may reach a node and have not yet
+  // These two are never cleared: a source left from an earlier level has reached the node's neighbours since.
   Bits* frontier_;
-  Bits* next_;  // all zero between levels
+  Bits* next_;
   Bits* planes_[8];
   int plane_count_ = 0;
   Node* active_;  // the nodes of the frontier
   Node* found_;
-  Node active_count_ = 0;
+  Node* unfinished_;  // the nodes with a pending source, and those that a push has finished
+  Node active_count_ = 0, unfinished_count_ = 0;
   Index active_edges_ = 0, pending_edges_ = 0;
   Word* touched_;
   std::uint16_t* slot_;  // a component's place in candidates_; 0 if it holds no source
@@ -307,9 +326,10 @@ class Search {
 }  // namespace
 
 bool bit_search(const Graph& graph, const BitSearch& task) {
-  if (task.group.count <= 64) return Search<Bits64>(graph, task).run();
-  if (task.group.count <= 128) return Search<Bits128>(graph, task).run();
-  return Search<Bits256>(graph, task).run();
+  if (task.group.count <= 64) return Search<BitSet<Word, 64>>(graph, task).run();
+  if (task.group.count <= 128) return Search<BitSet<Vector128, 128>>(graph, task).run();
+  if (task.group.count <= 256) return Search<BitSet<WidestVector, 256>>(graph, task).run();
+  return Search<BitSet<WidestVector, 512>>(graph, task).run();
 }
 
 }  // namespace sizegen::graph::SIZEGEN_ISA

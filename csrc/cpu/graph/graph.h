@@ -19,6 +19,7 @@ struct Graph {
   Node size;
   Edges out, in;
   const Node* component;  // the lowest node of each node's component; null unless edges go both ways
+  bool weighted;          // if not, a probability is one over its tail's degree
 };
 
 // One thread's task: consecutive rows of a result, whose sources lie in one segment.

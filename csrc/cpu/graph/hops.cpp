@@ -6,10 +6,24 @@ namespace sizegen::graph {
 namespace {
 
 // The widest groups that still give each thread one.
-int group_size(const Job& job) {
+int group_size(Index rows, int threads) {
   int size = kMaxBitSources;
-  while (size > 64 && job.rows <= Index{size} * (job.pool.second - 1)) size /= 2;
+  while (size > 64 && rows <= Index{size} * (threads - 1)) size /= 2;
   return size;
+}
+
+// The rows that do not fill a last round of the widest groups are shared out in narrower ones.
+std::vector<Group> search_groups(const Job& job) {
+  const int threads = job.pool.second;
+  const Index rest = job.rows % (Index{kMaxBitSources} * threads), narrow = group_size(rest, threads);
+  return job.groups(
+      [&](Index row, const Group&) { return row % (row > job.rows - rest ? narrow : kMaxBitSources) == 0; });
+}
+
+int most_sources(const std::vector<Group>& groups) {
+  int most = 0;
+  for (const Group& group : groups) most = std::max(most, group.count);
+  return most;
 }
 
 Poll poll_of(Interrupt& interrupt) {
@@ -55,10 +69,10 @@ class WideWorker {
   WideWorker(const Job& job, const WideHops& result, Index widest, int sources)
       : job_(job),
         result_(result),
-        search_(bit_search_scratch(widest, sources)),
-        bytes_(widest * sources),
-        distances_(widest * batch()),
-        queue_(widest) {}
+        search_(job.memory, bit_search_scratch(widest, sources)),
+        bytes_(job.memory, widest * sources),
+        distances_(job.memory, widest * batch()),
+        queue_(job.memory, widest) {}
 
   void run(const Group& group, Interrupt& interrupt) {
     const int depth = queue_search(job_.graph.out, group, group.sources[0], distances_.get(), queue_.get());
@@ -126,16 +140,16 @@ class WideWorker {
 }  // namespace
 
 void byte_hops(const Job& job, int cap, std::uint8_t* out, Index stride) {
-  const int size = group_size(job);
-  job.for_each_group(size, [&](Node widest) {
-    return ByteWorker{job, cap, out, stride, Scratch<char>(bit_search_scratch(widest, size))};
+  const std::vector<Group> groups = search_groups(job);
+  job.for_each_group(groups, [&](Node widest) {
+    return ByteWorker{job, cap, out, stride,
+                      Scratch<char>(job.memory, bit_search_scratch(widest, most_sources(groups)))};
   });
 }
 
 void wide_hops(const Job& job, const WideHops& result) {
-  const int size = group_size(job);
-  job.for_each_group(size,
-                     [&](Node widest) { return WideWorker(job, result, widest, std::min<Index>(size, job.rows)); });
+  const std::vector<Group> groups = search_groups(job);
+  job.for_each_group(groups, [&](Node widest) { return WideWorker(job, result, widest, most_sources(groups)); });
 }
 
 }  // namespace sizegen::graph

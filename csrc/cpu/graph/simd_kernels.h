@@ -5,7 +5,7 @@
 
 namespace sizegen::graph {
 
-constexpr int kMaxBitSources = 256;  // one AVX2 register a node
+constexpr int kMaxBitSources = 512;  // one cache line a node
 constexpr int kMaxByteHops = 254;    // a byte keeps one more value for "unreachable"
 constexpr int kWalkLanes = 16;       // one cache line of floats a node
 
@@ -21,7 +21,7 @@ struct BitSearch {
 
 // Eleven bit sets and eight integers a node at most, of which only those in use are touched.
 constexpr Index bit_search_scratch(Index nodes, int sources) {
-  return (nodes + 64) * (11 * (sources > 128 ? 32 : sources > 64 ? 16 : 8) + 32) + 2048;
+  return (nodes + 64) * (11 * (sources > 256 ? 64 : sources > 128 ? 32 : sources > 64 ? 16 : 8) + 32) + 2048;
 }
 
 constexpr int kLineColumns = 512;  // one cache line of a bitmap

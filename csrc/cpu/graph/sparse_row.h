@@ -1,12 +1,12 @@
 // One row of P^k as a list of entries, and the scratch memory that steps it.
 #pragma once
 
-#include "cpu/graph/job.h"
+#include "cpu/graph/walks.h"
 
 namespace sizegen::graph {
 
 struct SparseRow {
-  explicit SparseRow(Index capacity) : columns(capacity), values(capacity) {}
+  SparseRow(Memory& memory, Index capacity) : columns(memory, capacity), values(memory, capacity) {}
 
   void start_at(Node column) {
     size = 1;
@@ -23,18 +23,15 @@ class RowStepper {
  public:
   RowStepper(const Job& job, Index widest)
       : job_(job),
-        marks_(Scratch<std::uint64_t>::zeros((widest + kLineColumns) / 64)),
-        marked_lines_(Scratch<bool>::zeros(widest / kLineColumns + 1)),
-        sums_(Scratch<double>::zeros(widest)),
-        ranks_((widest + kLineColumns) / 64),
-        found_(widest) {}
+        marks_(Scratch<std::uint64_t>::zeros(job.memory, (widest + kLineColumns) / 64)),
+        marked_lines_(Scratch<bool>::zeros(job.memory, widest / kLineColumns + 1)),
+        sums_(Scratch<double>::zeros(job.memory, widest)),
+        ranks_(job.memory, (widest + kLineColumns) / 64),
+        found_(job.memory, widest) {}
 
   // The edges that the next step will follow.
   Index work(const SparseRow& row, const Group& group) const {
-    const Index* starts = job_.graph.out.starts + group.begin;
-    Index edges = 0;
-    for (Node i = 0; i < row.size; ++i) edges += starts[row.columns[i] + 1] - starts[row.columns[i]];
-    return edges;
+    return edges_of(job_.graph.out.starts + group.begin, row.columns.get(), row.size);
   }
 
   void step(SparseRow& row, const Group& group, StepResult wanted) {

@@ -9,47 +9,29 @@ namespace {
 
 constexpr int kSparseGroup = 8;
 
-// The cost of one step in lanes, in edges followed by a sparse row.
-Index lane_step_cost(const Graph& graph, const Group& group) {
-  return graph.in.starts[group.end] - graph.in.starts[group.begin] + 4 * Index{group.end - group.begin};
-}
-
 struct CountWorker {
   const Job& job;
-  const Powers& powers;
-  bool padded;
+  Index k;
   Index* counts;
-  std::atomic<Index>& allowance;  // entries left; negative once the count is abandoned
+  std::atomic<bool>& abandoned;
   RowStepper stepper;
   SparseRow row;
 
   void run(const Group& group, Interrupt& interrupt) {
-    // One row may be far above the mean, so it may cost four times its share of a step in lanes.
-    const Index most_work = 4 * lane_step_cost(job.graph, group) / kWalkLanes;
     for (int i = 0; i < group.count; ++i) {
       row.start_at(group.sources[i] - group.begin);
-      for (Index step = 0, last = powers.last(); allowance >= 0 && !interrupt.stopped(); ++step) {
-        powers.for_each_slot(
-            step, [&](Index slot) { allowance -= counts[slot * job.rows + group.first_row + i] = row.size; });
-        if (step == last) break;
-        const Index work = stepper.work(row, group);
-        if (work > most_work) {
-          allowance = -1;
-          return;
-        }
-        if (padded && step + 1 == last && work <= (group.end - group.begin) / 16) {
-          row.size = static_cast<Node>(work);  // each edge makes one entry at most
-        } else {
-          stepper.step(row, group, step + 1 == last ? StepResult::kCount : StepResult::kColumns);
-        }
+      for (Index step = 1; step <= k; ++step) {
+        if (stepper.work(row, group) > most_sparse_work(job.graph, group)) abandoned = true;
+        if (abandoned || interrupt.stopped()) return;
+        stepper.step(row, group, step == k ? StepResult::kCount : StepResult::kColumns);
       }
+      counts[group.first_row + i] = row.size;
     }
   }
 };
 
 struct SparseWorker {
-  const Job& job;
-  const Powers& powers;
+  Index k;
   const Index* starts;
   Node* columns;
   float* values;
@@ -57,21 +39,14 @@ struct SparseWorker {
   SparseRow row;
 
   void run(const Group& group, Interrupt& interrupt) {
-    const float scale = powers.scale(group);
     for (int i = 0; i < group.count; ++i) {
       row.start_at(group.sources[i] - group.begin);
-      for (Index step = 0, last = powers.last(); !interrupt.stopped(); ++step) {
-        powers.for_each_slot(step, [&](Index slot) {
-          const Index* const bounds = starts + slot * (job.rows + 1) + group.first_row + i;
-          const Index start = bounds[0];
-          std::fill(columns + start + row.size, columns + bounds[1], kPaddingColumn);
-          std::copy_n(row.columns.get(), row.size, columns + start);
-          std::transform(row.values.get(), row.values.get() + row.size, values + start,
-                         [scale](float value) { return value * scale; });
-        });
-        if (step == last) break;
+      for (Index step = 1; step <= k; ++step) {
+        if (interrupt.stopped()) return;
         stepper.step(row, group, StepResult::kValues);
       }
+      std::copy_n(row.columns.get(), row.size, columns + starts[group.first_row + i]);
+      std::copy_n(row.values.get(), row.size, values + starts[group.first_row + i]);
     }
   }
 };
@@ -85,9 +60,9 @@ class DenseWorker {
         slot_stride_(slot_stride),
         column_stride_(column_stride),
         stepper_(job, widest),
-        lanes_(row_stride(widest) * kWalkLanes),
-        spare_(row_stride(widest) * kWalkLanes) {
-    for (int i = 0; i < kWalkLanes; ++i) rows_.emplace_back(most_listed(widest) + 1);
+        lanes_(job.memory, row_stride(widest) * kWalkLanes),
+        spare_(job.memory, row_stride(widest) * kWalkLanes) {
+    for (int i = 0; i < kWalkLanes; ++i) rows_.emplace_back(job.memory, most_listed(widest) + 1);
   }
 
   void run(const Group& group, Interrupt& interrupt) {
@@ -167,17 +142,17 @@ class DenseWorker {
 
 }  // namespace
 
-bool count_walks(const Job& job, const Powers& powers, bool padded, Index budget, Index* counts) {
-  std::atomic<Index> allowance{budget};
+bool count_walks(const Job& job, Index k, Index* counts) {
+  std::atomic<bool> abandoned{false};
   job.for_each_group(kSparseGroup, [&](Node widest) {
-    return CountWorker{job, powers, padded, counts, allowance, RowStepper(job, widest), SparseRow(widest)};
+    return CountWorker{job, k, counts, abandoned, RowStepper(job, widest), SparseRow(job.memory, widest)};
   });
-  return allowance >= 0;
+  return !abandoned;
 }
 
-void sparse_walks(const Job& job, const Powers& powers, const Index* starts, Node* columns, float* values) {
+void sparse_walks(const Job& job, Index k, const Index* starts, Node* columns, float* values) {
   job.for_each_group(kSparseGroup, [&](Node widest) {
-    return SparseWorker{job, powers, starts, columns, values, RowStepper(job, widest), SparseRow(widest)};
+    return SparseWorker{k, starts, columns, values, RowStepper(job, widest), SparseRow(job.memory, widest)};
   });
 }
 

@@ -20,15 +20,28 @@ struct Powers {
   }
 };
 
-// Writes each row's number of entries to counts[slot * rows + row]. Returns false, early, if dense_walks
-// would be faster or if there are more than `budget` entries. With `padded`, a count may be an upper bound,
-// which spares the last and longest step.
-bool count_walks(const Job& job, const Powers& powers, bool padded, Index budget, Index* counts);
+// The edges that leave these nodes.
+inline Index edges_of(const Index* starts, const Node* nodes, Node count) {
+  Index edges = 0;
+  for (Node i = 0; i < count; ++i) edges += starts[nodes[i] + 1] - starts[nodes[i]];
+  return edges;
+}
 
-constexpr Node kPaddingColumn = INT32_MAX;
+// The cost of one step in lanes, in edges followed by a sparse row.
+inline Index lane_step_cost(const Graph& graph, const Group& group) {
+  return graph.in.starts[group.end] - graph.in.starts[group.begin] + 4 * Index{group.end - group.begin};
+}
 
-// Writes each row from starts[slot * (rows + 1) + row] on, in rising columns, and pads it up to the next.
-void sparse_walks(const Job& job, const Powers& powers, const Index* starts, Node* columns, float* values);
+// One row may be far above the mean, so it may cost four times its share of a step in lanes.
+inline Index most_sparse_work(const Graph& graph, const Group& group) {
+  return 4 * lane_step_cost(graph, group) / kWalkLanes;
+}
+
+// Writes the number of entries in each row of P^k. Returns false, early, if dense_walks would be faster.
+bool count_walks(const Job& job, Index k, Index* counts);
+
+// Writes each row of P^k from starts[row] on, in rising columns.
+void sparse_walks(const Job& job, Index k, const Index* starts, Node* columns, float* values);
 
 // Writes out[slot * slot_stride + column * column_stride + row].
 void dense_walks(const Job& job, const Powers& powers, float* out, Index slot_stride, Index column_stride);

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from sizegen._graph.block import cut_into_tiles
 from sizegen._ops.call import Call
 from sizegen._ops.triton import tilings
 from sizegen._ops.triton.packing import Packed
@@ -82,9 +83,7 @@ def _ragged_tiles(call: Call, bounds: np.ndarray, side: int, of_keys: bool) -> n
     """`Work.ragged`: tiles that each lie in one of the segments which the block's rows touch."""
     row_bounds = np.clip(bounds - call.first_row, 0, call.query.shape[2])
     own = bounds if of_keys else row_bounds
-    counts = np.where(np.diff(row_bounds) > 0, -(-np.diff(own) // side), 0)
-    segment = np.repeat(np.arange(len(counts)), counts)
-    within = np.arange(len(segment)) - (counts.cumsum() - counts)[segment]
+    segment, within = cut_into_tiles(np.where(np.diff(row_bounds) > 0, np.diff(own), 0), side)
     return np.stack([own[segment] + side * within, bounds[segment], bounds[segment + 1], segment], 1).astype(
         np.int32
     )

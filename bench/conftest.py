@@ -4,9 +4,11 @@ A missed target is shown, not failed, since it depends on the machine. A wrong a
 """
 
 import pkgutil
+from typing import Any, NamedTuple
 
 import pytest
 import torch
+from memory import megabytes_added
 
 from sizegen import _native
 
@@ -20,6 +22,8 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info["sizegen"] = setting()
+    if torch.cuda.is_available():
+        machine_info["gpu"] = torch.cuda.get_device_name()
 
 
 def setting():
@@ -72,15 +76,29 @@ def best_time(pytestconfig):
     return measure
 
 
+class Measurement(NamedTuple):
+    result: Any
+    seconds: float  # the shortest
+    megabytes: float  # that the process's peak rose by
+
+
 @pytest.fixture
-def timed(benchmark, best_time):
-    """`timed(function, rounds=5)`: as `best_time`, and recorded by pytest-benchmark. Once a test."""
+def measured(benchmark):
+    """`measured(function, rounds=5)`: a `Measurement`, which goes into the saved run too. Once a test."""
 
     def measure(function, rounds=5):
-        benchmark.pedantic(function, rounds=rounds)
-        return best_time(function, 1) if benchmark.disabled else benchmark.stats["min"]
+        results = []
+        megabytes = megabytes_added(lambda: results.append(benchmark.pedantic(function, rounds=rounds)))
+        benchmark.extra_info["megabytes"] = megabytes
+        return Measurement(results[0], benchmark.stats["min"], megabytes)
 
     return measure
+
+
+@pytest.fixture
+def timed(measured):
+    """The same, for the seconds alone."""
+    return lambda function, rounds=5: measured(function, rounds).seconds
 
 
 @pytest.fixture

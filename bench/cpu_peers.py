@@ -1,8 +1,9 @@
-"""The fastest exact ways to attend with a distance bias in plain torch, in linear memory, on a CPU."""
+"""The fastest exact ways to attend with a distance bias in plain torch, on a CPU."""
 
 import functools
 
 import torch
+from cpu_problems import step
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
@@ -10,19 +11,34 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_SIZES = (64, 128, 256, 512, 1024)
 
 
+def distance_bias(query_points, key_points, weight):
+    return (weight[:, None, None] * torch.cdist(query_points, key_points))[None]
+
+
 def _attend_chunk(query, key, value, query_points, key_points, weight):
-    bias = weight[:, None, None] * torch.cdist(query_points, key_points)
-    return scaled_dot_product_attention(query, key, value, bias[None])
+    return scaled_dot_product_attention(query, key, value, distance_bias(query_points, key_points, weight))
 
 
-def chunked_sdpa(query, key, value, points, weight, chunk):
-    """SDPA on `chunk` rows at a time, each with its own bias, which the backward pass makes again."""
+def stored_sdpa(query, key, value, points, weight):
+    """SDPA with the whole bias in memory."""
+    return _attend_chunk(query, key, value, points, points, weight)
+
+
+def chunked_sdpa(query, key, value, points, weight, chunk, recompute=True):
+    """SDPA on `chunk` rows at a time, each with its own bias. Memory is linear if the backward pass recomputes."""
     attend = _attend_chunk
-    if weight.requires_grad:
+    if weight.requires_grad and recompute:
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     chunks = zip(query.split(chunk, -2), points[: query.shape[-2]].split(chunk), strict=True)
     return torch.cat(
         [attend(rows, key, value, row_points, points, weight) for rows, row_points in chunks], -2
+    )
+
+
+def best_chunk(best_time, query, *rest):
+    some_rows = query[..., : max(CHUNK_SIZES), :]
+    return min(
+        CHUNK_SIZES, key=lambda chunk: best_time(lambda: step(chunked_sdpa, some_rows, *rest, chunk=chunk), 2)
     )
 
 

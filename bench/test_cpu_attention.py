@@ -3,52 +3,17 @@
 import functools
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from cpu_peers import CHUNK_SIZES, chunked_sdpa, compiled_flex
+from cpu_peers import best_chunk, chunked_sdpa, compiled_flex
+from cpu_problems import assert_agree, assert_first_rows_match_float64, inputs, ours, step
 
 import sizegen
 from sizegen import rpe
 
 TOKENS = 16_384
-SAMPLED_ROWS = 64
-
-
-def inputs(size, training=False, tokens=TOKENS):
-    """Query, key, value, points and weight."""
-    torch.manual_seed(0)
-    features = [torch.randn(1, 1, tokens, size, requires_grad=training) for _ in range(3)]
-    return *features, torch.rand(tokens, 3), torch.tensor([-2.0], requires_grad=training)
-
-
-def ours(query, key, value, points, weight, **options):
-    return sizegen.attention(query, key, value, bias=rpe.Distance(points, weight), backend="cpu", **options)
-
-
-def step(attend, *tensors, **options):
-    """The output and, if anything needs them, the gradients of its squared norm."""
-    output = attend(*tensors, **options)
-    leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    return [output.detach(), *(torch.autograd.grad(output.square().sum(), leaves) if leaves else ())]
-
-
-def assert_agree(results, expected):
-    # The peer's cdist is good to about 1e-3 at short distances; tests/ compares more tightly, with float64.
-    for result, other in zip(results, expected, strict=True):
-        assert (result - other).abs().max() <= 2e-3 * other.abs().max()
-
-
-def assert_first_rows_match_float64(output, query, key, value, bias, **options):
-    query, key, value = (x.detach().double() for x in (query[..., :SAMPLED_ROWS, :], key, value))
-    logits = query @ key.mT / query.shape[-1] ** 0.5 + bias.block(slice(0, SAMPLED_ROWS), slice(0, TOKENS))
-    if options.get("is_causal"):
-        logits = logits + torch.full_like(logits, -torch.inf).triu(1)
-    torch.testing.assert_close(
-        output[..., :SAMPLED_ROWS, :].double(), logits.softmax(-1) @ value, atol=1e-5, rtol=0
-    )
 
 
 @pytest.fixture(scope="module")
@@ -60,15 +25,12 @@ def peers(best_time):
 
     @functools.cache
     def measure(size, training):
-        query, *rest = inputs(size, training)
-        some_rows, answer = query[..., : max(CHUNK_SIZES), :], []
-
-        def run(rows, chunk):
-            answer[:] = step(chunked_sdpa, rows, *rest, chunk=chunk)
-
-        chunk = min(CHUNK_SIZES, key=lambda chunk: best_time(lambda: run(some_rows, chunk), rounds=2))
-        times = {f"SDPA in chunks of {chunk}": best_time(lambda: run(query, chunk), rounds=2)}
+        query, *rest = inputs(TOKENS, size, training)
+        chunk = best_chunk(best_time, query, *rest)
+        chunked = functools.partial(step, chunked_sdpa, query, *rest, chunk=chunk)
+        answer = chunked()
         assert_agree(step(ours, query, *rest), answer)
+        times = {f"SDPA in chunks of {chunk}": best_time(chunked)}
         if not training:
             flex = functools.partial(compiled_flex(*rest[2:]), query, *rest[:2])
             assert_agree([flex()], answer)
@@ -94,10 +56,10 @@ def peers(best_time):
     ],
 )
 def test_against_peers(race, peers, size, passes, pool, target):
-    tensors = inputs(size, passes == "training")
+    tensors = inputs(TOKENS, size, passes == "training")
     if pool:
         assert_agree(step(ours, *tensors, pool=pool), step(lambda *x: ours(*x).mean(-2), *tensors))
-    race(lambda: step(ours, *tensors, pool=pool), peers(size, passes == "training"), target, rounds=3)
+    race(lambda: step(ours, *tensors, pool=pool), peers(size, passes == "training"), target)
 
 
 @pytest.fixture(scope="module")
@@ -109,22 +71,37 @@ def peak(tmp_path_factory):
     return float(subprocess.check_output(program)) * torch.get_num_threads()
 
 
-@pytest.mark.parametrize(
-    ("size", "passes", "products", "target"),
-    [(16, "forward", 2, None), (64, "forward", 2, 0.7), (16, "training", 7, None), (64, "training", 7, None)],
-)
-def test_share_of_peak(timed, report, peak, size, passes, products, target):
-    """Only the matrix products count as work."""
-    *features, points, weight = tensors = inputs(size, passes == "training")
-    assert_first_rows_match_float64(ours(*tensors).detach(), *features, rpe.Distance(points, weight.detach()))
-    seconds = timed(lambda: step(ours, *tensors), rounds=3)
+def test_peak_beside_torch_matmul(timed, report, peak):
+    """A share above 1 would show that the peak was measured wrongly."""
+    left, right = torch.randn(2, 2048, 2048).unbind()
     report("peak, GFLOP/s", peak / 1e9)
+    report("share of the peak", 2 * 2048**3 / timed(lambda: left @ right) / peak, at_most=1)
+
+
+@pytest.mark.parametrize("size", [8, 16, 64, 128])
+@pytest.mark.parametrize(
+    ("kernel", "pool", "products"),
+    [("forward", None, 2), ("forward", "mean", 1), ("backward", None, 5), ("backward", "mean", 3)],
+)
+def test_share_of_peak(timed, report, peak, kernel, pool, products, size):
+    """Only the matrix products count as work."""
+    *features, points, weight = tensors = inputs(TOKENS, size, kernel == "backward")
+    rows, output = ours(*tensors).detach(), ours(*tensors, pool=pool)
+    assert_first_rows_match_float64(rows, *features, rpe.Distance(points, weight))
+    torch.testing.assert_close(output, rows.mean(-2) if pool else rows)
+    if kernel == "forward":
+        seconds = timed(lambda: ours(*tensors, pool=pool))
+    else:
+        seconds = timed(
+            lambda: torch.autograd.grad(output, [*features, weight], output, retain_graph=True), 3
+        )
+    target = 0.7 if (kernel, pool, size) == ("forward", None, 64) else None
     report("share of the peak", 2 * products * size * TOKENS**2 / seconds / peak, at_least=target)
 
 
 @pytest.mark.parametrize("size", [16, 64])
 def test_pooling_speeds_up_training(timed, best_time, report, size):
-    tensors = inputs(size, training=True)
+    tensors = inputs(TOKENS, size, training=True)
     assert_agree(step(ours, *tensors, pool="mean"), step(lambda *x: ours(*x).mean(-2), *tensors))
     pooled = timed(lambda: step(ours, *tensors, pool="mean"))
     report("speed-up over unpooled", best_time(lambda: step(ours, *tensors), 5) / pooled, at_least=1.25)
@@ -135,7 +112,7 @@ def test_pooling_speeds_up_training(timed, best_time, report, size):
 )
 @pytest.mark.parametrize("passes", ["forward", "training"])
 def test_cost_beside_distance(timed, best_time, report, variant, target, passes):
-    *features, points, weight = tensors = inputs(16, passes == "training")
+    *features, points, weight = tensors = inputs(TOKENS, 16, passes == "training")
     name, _, knots = variant.partition("-")
     table = torch.randn(1, int(knots or 257), requires_grad=passes == "training")
     parameter, make_bias = {
@@ -158,7 +135,7 @@ def test_cost_beside_distance(timed, best_time, report, variant, target, passes)
 
 @pytest.mark.parametrize("passes", ["forward", "training"])
 def test_two_threads(timed, best_time, report, passes):
-    train = functools.partial(step, ours, *inputs(16, passes == "training"), pool="mean")
+    train = functools.partial(step, ours, *inputs(TOKENS, 16, passes == "training"), pool="mean")
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
@@ -170,22 +147,31 @@ def test_two_threads(timed, best_time, report, passes):
         torch.set_num_threads(threads)
 
 
-MEMORY_PROGRAM = """
-import re, torch, sizegen
-
-def megabytes(field):
-    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
-
-query, key, value = (torch.randn(1, 1, 131_072, 16, requires_grad=True) for _ in range(3))
-bias = sizegen.rpe.Distance(torch.rand(131_072, 3), torch.tensor([-2.0], requires_grad=True))
-before = megabytes("VmRSS")
-sizegen.attention(query, key, value, bias=bias, pool="mean", backend="cpu").sum().backward()
-assert abs(value.grad.sum() - 16) < 1e-3  # each row's weights sum to 1
-print(megabytes("VmHWM") - before)
-"""
+def test_memory_of_pooled_training_at_131072_tokens(measured, report):
+    tensors = inputs(131_072, 16, training=True)
+    megabytes = measured(lambda: ours(*tensors, pool="mean").sum().backward(), rounds=1).megabytes
+    assert tensors[2].grad.sum().item() == pytest.approx(16, rel=1e-4)  # each row's weights sum to 1
+    report("MB added", megabytes, at_most=300)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_of_pooled_training_at_131072_tokens(benchmark, report):
-    added = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", MEMORY_PROGRAM],))
-    report("MB added to the process", float(added), at_most=300)
+class OwnDistance(rpe.Distance):
+    """The kernels do not know a subclass's `block`, so it is streamed to them."""
+
+    def block(self, rows, cols):
+        return super().block(rows, cols)
+
+
+@pytest.mark.parametrize(("backend", "encoding"), [("cpu", OwnDistance), ("reference", rpe.Distance)])
+def test_plain_torch_blocks_do_not_pile_up(measured, report, backend, encoding):
+    *features, points, weight = inputs(20_000, 16, training=True)
+
+    def train():
+        sizegen.attention(
+            *features, bias=encoding(points, weight), pool="mean", backend=backend
+        ).sum().backward()
+
+    megabytes = measured(train, rounds=1).megabytes
+    assert features[2].grad.sum().item() == pytest.approx(16, rel=1e-4)
+    report(
+        "memory added, over one float32 L x S array", megabytes * 1e6 / (4 * len(points) ** 2), at_most=0.5
+    )

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import scipy.sparse.csgraph
 import torch
+from memory import megabytes_added
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
@@ -149,28 +150,14 @@ def test_fixed_cost_with_a_bias(timed, report, passes):
             torch.autograd.grad(output, features, output)
         return output
 
-    torch.testing.assert_close(
-        step(),
-        scaled_dot_product_attention(
-            *features,
-            table[
-                0,
-                [[1, 2], [0, 1]],
-            ],
-        ),
-    )
+    bias = table[0, torch.tensor([[1, 2], [0, 1]])]
+    torch.testing.assert_close(step(), scaled_dot_product_attention(*features, bias))
     report("microseconds a call", timed(step, 1000) * 1e6)
 
 
 def t5_in_this_process(implementation, passes, path):
     """Saves the hidden states of 4,096 tokens, and prints the time and the memory that they took."""
     from transformers import T5EncoderModel
-
-    def megabytes(field):
-        line = next(
-            line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)
-        )
-        return int(line.split()[1]) * 1024 / 1e6
 
     encoder = T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="sdpa").encoder
     encoder.to(torch.float64 if implementation == "float64" else torch.float32)
@@ -188,11 +175,10 @@ def t5_in_this_process(implementation, passes, path):
         return states.detach()
 
     step(64)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
-    before, start = megabytes("VmRSS"), time.perf_counter()
-    states = step(4096)
-    print(json.dumps({"seconds": time.perf_counter() - start, "MB added": megabytes("VmHWM") - before}))
-    torch.save(states, path)
+    states, start = [], time.perf_counter()
+    megabytes = megabytes_added(lambda: states.append(step(4096)))
+    print(json.dumps({"seconds": time.perf_counter() - start, "MB added": megabytes}))
+    torch.save(states[0], path)
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +196,6 @@ def t5(tmp_path_factory):
     return run
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("passes", ["forward", "training"])
 def test_t5_at_4096_tokens(benchmark, report, t5, passes):
     results = {"original": t5("original", passes), "sizegen": benchmark.pedantic(t5, ("sizegen", passes))}

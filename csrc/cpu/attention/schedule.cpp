@@ -5,7 +5,7 @@
 namespace sizegen::attention {
 namespace {
 
-constexpr Index kEnoughBlocks = 128;
+constexpr Index kEnoughBlocks = 64;
 // About 50 us of work, beside which handing a job out and committing it cost little.
 constexpr double kPairsPerJob = 1 << 15;
 // What a block costs to set up, and the fewest rows that it pays for.

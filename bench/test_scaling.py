@@ -14,14 +14,15 @@ from memory import megabytes_added
 from sizegen import rpe
 
 SIZE = 16
-DISTINCT = 1000
-TOKENS = (1000, 3000, 10_000, 30_000, 100_000)
+DISTINCT = 400
+# Multiples of 16, since FlexAttention in torch 2.13 gets one of 1,000 rows wrong.
+TOKENS = (800, 3200, 10_000, 32_000, 100_000)
 # The most tokens, forward and in training, that take no more than a few minutes and 12 GB.
 LARGEST = {
     "sizegen": (100_000, 100_000),
     "SDPA in row chunks": (100_000, 100_000),
-    "SDPA with the bias stored": (30_000, 10_000),
-    "FlexAttention": (30_000, 0),
+    "SDPA with the bias stored": (32_000, 10_000),
+    "FlexAttention": (32_000, 0),
 }
 
 

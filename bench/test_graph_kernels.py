@@ -97,9 +97,11 @@ def test_walk_power_of_8192_rows(race, best_time):
     np.testing.assert_allclose(graph.walk_power(3, rows[:64]).to_dense(), expected, rtol=1e-5)
 
 
-def test_building_ten_million_edges(timed, report):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_building_ten_million_edges(weighted, timed, report):
     edge_index = torch.randint(10**6, (2, 10**7), generator=torch.Generator().manual_seed(0))
-    report("seconds", timed(lambda: Graph(edge_index), 2))
+    weight = edge_index.sum(0).float() if weighted else None
+    report("seconds", timed(lambda: Graph(edge_index, weight=weight), 2))
 
 
 @pytest.mark.parametrize("name", ["random", "wave", "grid"])

@@ -14,6 +14,7 @@ from sizegen._graph.memory import current_memory, empty
 _TILE = 64
 _CACHE_LINE = 64
 _FEWEST_PADDED_ROWS = 512
+_FEWEST_PADDED_BYTES = 1 << 24
 
 
 def capped_hops(block: Block, cap: int) -> Tensor:
@@ -96,7 +97,7 @@ def _job(block: Block) -> Any:
 def _panel(depth: int, block: Block, dtype: torch.dtype) -> Tensor:
     """(depth, rows, width), with the rows of a column adjacent."""
     rows = stride = len(block.sources)
-    if rows >= _FEWEST_PADDED_ROWS:
+    if rows >= _FEWEST_PADDED_ROWS and rows * block.width * dtype.itemsize >= _FEWEST_PADDED_BYTES:
         # An odd number of whole cache lines, so that the columns of a tile fall in different cache sets.
         line = _CACHE_LINE // dtype.itemsize
         stride = (-(-rows // line) | 1) * line

@@ -1,16 +1,20 @@
 """Replaces a call's graphs by panels of their encodings: whole and cached where they fit, else by blocks."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from sizegen._graph.adjacency import Adjacency
+from sizegen._graph.block import MAX_BYTE_HOPS, TiledWalks
 from sizegen._graph.memory import recycling
 from sizegen._graph.panels import MAX_TILED_BYTES, check_segments, hop_panel, tiled_walk_panel, walk_panel
 from sizegen._ops import cache
 from sizegen._ops.blocks import Planner, call_rows, term_rows
 from sizegen._ops.call import Call, Kind, Term
+
+_Panel = tuple[Tensor, ...]
 
 
 def block_bytes(call: Call) -> int:
@@ -18,61 +22,92 @@ def block_bytes(call: Call) -> int:
     return (512 if call.query.is_cuda else 256) * 2**20
 
 
-class _Encoding:
-    def __init__(self, term: Term, segments: Tensor | None) -> None:
-        self.parameters, *graph = term.tensors
-        self.steps = tuple(graph.pop(0).tolist()) if term.kind == Kind.GRAPH_WALKS else None
-        self.cap = self.parameters.shape[1] - 2
-        self.adjacency = Adjacency(*graph)
-        self.segments = segments
-        self.bytes_per_pair = 4 * len(self.steps) if self.steps else 1 if self.cap < 255 else 4
-        # The same for `small_panel`.
-        self.tiles = bool(self.steps) and self.adjacency.device.type == "cpu"
-        self.fewest_bytes_per_pair = self.bytes_per_pair
-        if self.steps and self.tiles:
-            self.fewest_bytes_per_pair = MAX_TILED_BYTES * len(self.steps)
+class _Encoding(ABC):
+    """A graph's term, whose `variant` tells it from other encodings of that graph."""
+
+    variant: Hashable
+    bytes_per_pair: int  # of `panel`, at most
+    small_bytes_per_pair: int  # of `small_panel`
+
+    def __init__(self, parameters: Tensor, graph: Sequence[Tensor], segments: Tensor | None) -> None:
+        self.parameters, self.adjacency, self.segments = parameters, Adjacency(*graph), segments
+
+    @abstractmethod
+    def panel(self, rows: range) -> _Panel: ...
+
+    def small_panel(self, rows: range) -> _Panel | None:
+        """`panel`, unless that would take more than `small_bytes_per_pair`."""
+        return self.panel(rows)
+
+    @abstractmethod
+    def term(self, panel: _Panel) -> Term: ...
 
     def check(self) -> None:
         if self.segments is not None:
             check_segments(self.adjacency, self.segments)
 
-    def panel(self, rows: range) -> tuple[Tensor, ...]:
-        if self.steps is None:
-            return (hop_panel(self.adjacency, rows, self.cap, self.segments),)
-        panel = walk_panel(self.adjacency, rows, self.steps, self.segments)
-        return (panel,) if isinstance(panel, Tensor) else tuple(panel)
-
-    def small_panel(self, rows: range) -> tuple[Tensor, ...] | None:
-        if self.steps and self.tiles:
-            return tiled_walk_panel(self.adjacency, rows, self.steps, self.segments)
-        return self.panel(rows)
-
-    def cached_panel(self, nodes: int, size: int) -> tuple[Tensor, ...]:
-        def compute() -> tuple[Tensor, ...]:
+    def cached_panel(self, nodes: int, size: int) -> _Panel:
+        def compute() -> _Panel:
             self.check()
-            return self.panel(range(nodes))
+            panel = self.panel(range(nodes))
+            # The lists fill only the start of their buffer, and the cache would not count the rest.
+            return panel._replace(entries=panel.entries.clone()) if isinstance(panel, TiledWalks) else panel
 
         segments = None if self.segments is None else self.segments.numpy().tobytes()
-        return cache.fetch(self.adjacency, (self.steps or self.cap, segments), size, compute)
+        return cache.fetch(self.adjacency, (self.variant, segments), size, compute)
 
-    def term(self, panel: tuple[Tensor, ...]) -> Term:
-        kind = Kind.HOPS if self.steps is None else Kind.WALKS if len(panel) == 1 else Kind.TILED_WALKS
-        return Term(kind, (self.parameters, *panel))
+
+class _Hops(_Encoding):
+    def __init__(self, term: Term, segments: Tensor | None) -> None:
+        table, *graph = term.tensors
+        super().__init__(table, graph, segments)
+        self.variant = self.cap = table.shape[1] - 2
+        self.bytes_per_pair = self.small_bytes_per_pair = 1 if self.cap <= MAX_BYTE_HOPS else 4
+
+    def panel(self, rows: range) -> _Panel:
+        return (hop_panel(self.adjacency, rows, self.cap, self.segments),)
+
+    def term(self, panel: _Panel) -> Term:
+        return Term(Kind.HOPS, (self.parameters, *panel))
+
+
+class _Walks(_Encoding):
+    def __init__(self, term: Term, segments: Tensor | None) -> None:
+        weight, steps, *graph = term.tensors
+        super().__init__(weight, graph, segments)
+        self.variant = self.steps = tuple(steps.tolist())
+        self.bytes_per_pair = self.small_bytes_per_pair = 4 * len(self.steps)
+        if self.adjacency.device.type == "cpu":
+            self.small_bytes_per_pair = MAX_TILED_BYTES * len(self.steps)
+
+    def panel(self, rows: range) -> _Panel:
+        panel = walk_panel(self.adjacency, rows, self.steps, self.segments)
+        return (panel,) if isinstance(panel, Tensor) else panel
+
+    def small_panel(self, rows: range) -> _Panel | None:
+        return tiled_walk_panel(self.adjacency, rows, self.steps, self.segments)
+
+    def term(self, panel: _Panel) -> Term:
+        return Term(
+            Kind.TILED_WALKS if isinstance(panel, TiledWalks) else Kind.WALKS, (self.parameters, *panel)
+        )
+
+
+_ENCODINGS: dict[Kind, type[_Hops | _Walks]] = {Kind.GRAPH_HOPS: _Hops, Kind.GRAPH_WALKS: _Walks}
 
 
 def for_each_block(call: Call, visit: Callable[[Call, int, int], None]) -> None:
     """Call `visit(block, start, stop)` on blocks of the call's rows that a back end can take."""
     rows, nodes = call.query.shape[2], call.key.shape[2]
-    graphs = [
-        index for index, term in enumerate(call.terms) if term.kind in (Kind.GRAPH_HOPS, Kind.GRAPH_WALKS)
-    ]
+    graphs = [index for index, term in enumerate(call.terms) if term.kind in _ENCODINGS]
     if not graphs:
         return visit(call, 0, rows)
 
     width = nodes if call.segments is None else int(call.segments.diff().max())
-    terms, streamed, cached_size = list(call.terms), {}, 0
+    terms, cached_size = list(call.terms), 0
+    streamed: dict[int, _Encoding] = {}
     for index in graphs:
-        encoding = _Encoding(terms[index], call.segments)
+        encoding = _ENCODINGS[terms[index].kind](terms[index], call.segments)
         size = nodes * width * encoding.bytes_per_pair
         # The terms of one call must fit together, or each would evict another at every call.
         if cache.fits(cached_size + size):
@@ -92,24 +127,23 @@ def for_each_block(call: Call, visit: Callable[[Call, int, int], None]) -> None:
 def _stream(call: Call, encodings: dict[int, _Encoding], visit: Callable[[Call, int, int], None]) -> None:
     """Plans blocks for compressed panels, and cuts one again if its walks turn out to have filled in."""
 
-    def try_visit(
-        start: int, stop: int, make: Callable[[_Encoding, range], tuple[Tensor, ...] | None]
-    ) -> bool:
+    def try_visit(start: int, stop: int, *, small: bool) -> bool:
         """The panels live only in here, so they are freed before the next ones are made."""
-        block = call_rows(call, start, stop)
+        block, rows = call_rows(call, start, stop), range(call.first_row + start, call.first_row + stop)
         terms = list(block.terms)
-        for index, encoding in sorted(encodings.items(), key=lambda item: not item[1].tiles):
-            if (panel := make(encoding, range(call.first_row + start, call.first_row + stop))) is None:
+        for index, encoding in walks_first:
+            if (panel := encoding.small_panel(rows) if small else encoding.panel(rows)) is None:
                 return False
             terms[index] = encoding.term(panel)
         visit(replace(block, terms=tuple(terms)), start, stop)
         return True
 
+    walks_first = sorted(encodings.items(), key=lambda item: isinstance(item[1], _Hops))  # only they can fail
     planner, budget = Planner(call), block_bytes(call)
     most = sum(encoding.bytes_per_pair for encoding in encodings.values())
-    fewest = sum(encoding.fewest_bytes_per_pair for encoding in encodings.values())
+    fewest = sum(encoding.small_bytes_per_pair for encoding in encodings.values())
     for start, stop in planner.blocks(budget, cost_per_pair=fewest):
         parts = planner.blocks(budget, range(start, stop), cost_per_pair=most)
-        if len(parts) == 1 or not try_visit(start, stop, _Encoding.small_panel):
+        if len(parts) == 1 or not try_visit(start, stop, small=True):
             for part in parts:
-                try_visit(*part, _Encoding.panel)
+                try_visit(*part, small=False)

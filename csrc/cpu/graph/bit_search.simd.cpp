@@ -35,15 +35,15 @@ class Search {
         break;
       }
       const int distance = level < task_.cap ? level : task_.cap;
-      active_edges_* kPushCost < pending_edges_ + unfinished_count_ ? push(distance) : pull(distance);
+      const bool few_edges = kPushCost * active_edges_ < pending_edges_ + unfinished_count_;
+      few_edges ? push(distance) : pull(distance);
     }
     write_bytes();
     return true;
   }
 
  private:
-  static constexpr int kBytes = Bits::kBytes;
-  static constexpr int kPushCost = 3;  // of an edge, in pulled edges
+  static constexpr int kPushCost = 2;  // of an edge, in pulled edges
   static constexpr int kLevelsWorthOneDescent = 16;
   static constexpr Index kLargeResult = 16 << 20;  // bytes
 
@@ -145,14 +145,14 @@ class Search {
   };
 
   void push(int distance) {
-    constexpr Node kAhead = 4;
+    constexpr Node kAhead = 8;
     Bits* __restrict const next = next_;
     Word* __restrict const touched = touched_;
     const Node begin = begin_;
     for (Node i = 0; i < active_count_; ++i) {
-      if (i + 2 * kAhead < active_count_) {
-        __builtin_prefetch(out_.nodes + out_.starts[active_[i + 2 * kAhead]]);
-        __builtin_prefetch(frontier_ + active_[i + 2 * kAhead]);
+      if (i + kAhead < active_count_) {
+        __builtin_prefetch(out_.nodes + out_.starts[active_[i + kAhead]]);
+        __builtin_prefetch(frontier_ + active_[i + kAhead]);
       }
       const Node node = active_[i];
       const Bits sources = frontier_[node];
@@ -191,26 +191,34 @@ class Search {
     level.finish(*this);
   }
 
+  // Leaves in next_ the sources of each node's neighbours, or at least all that it awaits.
   void read_neighbours(const Node* nodes, Node count) {
-    constexpr Index kAhead = 96, kRun = 32;
+    constexpr Index kAhead = 96, kLineEdges = 16, kMostReadBlindly = 32, kCachedBytes = 512 << 10;
     const Bits* const frontier = frontier_;
     Bits* const next = next_;
     const Edges in = in_;
-    const Index begin = begin_, last = in.starts[size_];
+    const Index begin = begin_;
+    const Index last_prefetched = size_ * Index{sizeof(Bits)} > kCachedBytes ? in.starts[size_] - kAhead : -1;
     for (Node i = 0; i < count; ++i) {
       const Node node = nodes[i];
-      const Index end = in.starts[node + 1], ahead = end + kAhead <= last ? kAhead : 0;
-      __builtin_prefetch(in.nodes + end + 3 * kAhead);
-      __builtin_prefetch(in.nodes + end + 3 * kAhead + 16);
-      __builtin_prefetch(next + node + 16, 1);
+      Index edge = in.starts[node];
+      const Index end = in.starts[node + 1];
       Bits reached{};
-      for (Index edge = in.starts[node];;) {
-        for (const Index stop = end - edge < kRun ? end : edge + kRun; edge < stop; ++edge) {
-          __builtin_prefetch(frontier + (in.nodes[edge + ahead] - begin));
+      if (end - edge <= kMostReadBlindly && end <= last_prefetched) {
+        // An early exit would be a branch that waits for memory.
+        __builtin_prefetch(in.nodes + end + 3 * kAhead);
+        __builtin_prefetch(in.nodes + end + 3 * kAhead + kLineEdges);
+        __builtin_prefetch(next + node + 16, 1);
+        for (; edge < end; ++edge) {
+          __builtin_prefetch(frontier + (in.nodes[edge + kAhead] - begin));
           reached |= frontier[in.nodes[edge] - begin];
         }
+      } else {
         // The early exit is what keeps dense graphs cheap.
-        if (edge == end || !(pending_[node] & ~reached)) break;
+        for (const Bits pending = pending_[node]; end - edge >= 8 && pending & ~reached; edge += 8)
+          for (int j = 0; j < 8; ++j) reached |= frontier[in.nodes[edge + j] - begin];
+        if (end - edge < 8)
+          for (; edge < end; ++edge) reached |= frontier[in.nodes[edge] - begin];
       }
       next[node] = reached;
     }
@@ -276,17 +284,28 @@ class Search {
       const Bits far = component_ ? pending_[node] : Bits{};
       const Bits unreachable = component_ ? ~candidates(node) : pending_[node];
       Part bytes[8 * Bits::kParts];
+      const auto transpose = [&](auto plane_of) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-      for (int part = 0; part < Bits::kParts; ++part) {
-        Part rows[8];
+        for (int part = 0; part < Bits::kParts; ++part) {
+          Part rows[8];
 #pragma GCC unroll 8
-        for (int plane = 0; plane < 8; ++plane) {
-          rows[plane] = (far.parts[part] & in_cap[plane]) | (unreachable.parts[part] & in_unreachable[plane]);
-          if (plane < plane_count) rows[plane] |= planes_[plane][node].parts[part];
+          for (int plane = 0; plane < 8; ++plane) rows[plane] = plane_of(plane, part);
+          transpose_bits(rows);
+#pragma GCC unroll 8
+          for (int i = 0; i < 8; ++i) bytes[i * Bits::kParts + part] = rows[i];
         }
-        transpose_bits(rows);
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) bytes[i * Bits::kParts + part] = rows[i];
+      };
+      const auto found = [&](int plane, int part) {
+        return plane < plane_count ? planes_[plane][node].parts[part] : Part{};
+      };
+      if (plane_count <= 4 && !(far | unreachable)) {
+        // Planes that the compiler knows to be zero halve the work.
+        transpose([&](int plane, int part) { return plane < 4 ? found(plane, part) : Part{}; });
+      } else {
+        transpose([&](int plane, int part) {
+          return found(plane, part) | (far.parts[part] & in_cap[plane]) |
+                 (unreachable.parts[part] & in_unreachable[plane]);
+        });
       }
       std::uint8_t* const out = task_.out + node * stride;
       if constexpr (sizeof(Part) > sizeof(Word)) {
@@ -298,7 +317,7 @@ class Search {
       }
       std::memcpy(out, bytes, count);
     }
-    store_fence();
+    if (past_cache) store_fence();
   }
 
   const BitSearch task_;
@@ -320,7 +339,7 @@ class Search {
   Index active_edges_ = 0, pending_edges_ = 0;
   Word* touched_;
   std::uint16_t* slot_;  // a component's place in candidates_; 0 if it holds no source
-  Bits candidates_[8 * kBytes + 1];
+  Bits candidates_[8 * Bits::kBytes + 1];
 };
 
 }  // namespace

@@ -5,10 +5,6 @@
 
 #include <cmath>
 
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
-
 namespace sizegen::graph {
 namespace {
 
@@ -170,9 +166,10 @@ class BandEntries {
     row_ends_[rows_++] = entries_.size;
   }
 
-  // Writes the entries in the order of their tiles, and where each tile starts and the last one ends.
-  void sort(float scale, std::uint64_t* __restrict out, Index* __restrict starts) const {
-    starts[0] = 0;
+  // Writes the entries from out[first] on, by tile, and where each tile starts and the last one ends.
+  void sort(float scale, std::uint64_t* __restrict out, Index first, Index* __restrict starts) const {
+    std::memset(out + first, 0, size() * sizeof *out);  // faster than the scattered writes would fetch the lines
+    starts[0] = first;
     for (Index tile = 0; tile < tiles_; ++tile) starts[tile + 1] = starts[tile] + counts_[tile];
     const Node* const columns = entries_.columns.get();
     const float* const values = entries_.values.get();
@@ -195,17 +192,6 @@ class BandEntries {
   Index row_ends_[kSide], rows_ = 0, tiles_ = 0;
 };
 
-// Through the cache, a panel would evict the graph.
-void copy_past_cache(const std::uint64_t* from, Index count, std::uint64_t* to) {
-#if defined(__x86_64__)
-#pragma GCC unroll 8
-  for (Index i = 0; i < count; ++i) _mm_stream_si64(reinterpret_cast<long long*>(to + i), from[i]);
-  _mm_sfence();
-#else
-  std::copy_n(from, count, to);
-#endif
-}
-
 // What the threads of one call share.
 struct Tiling {
   const Job& job;
@@ -220,11 +206,7 @@ struct Tiling {
 class BandWorker {
  public:
   BandWorker(Tiling& tiling, Index widest)
-      : tiling_(tiling),
-        powers_(tiling.powers),
-        widest_(widest),
-        walk_(tiling.job, widest),
-        sorted_(tiling.job.memory, capacity()) {
+      : tiling_(tiling), powers_(tiling.powers), widest_(widest), walk_(tiling.job, widest) {
     for (std::size_t slot = 0; slot < powers_.steps.size(); ++slot)
       slots_.emplace_back(tiling.job.memory, capacity(), widest);
   }
@@ -273,10 +255,7 @@ class BandWorker {
     for (int row = 0; row < band.count; ++row) result.places[band.first_row + row] = number * kSide + row;
     Index* starts = result.starts + number * result.band_stride;
     for (const BandEntries& slot : slots_) {
-      slot.sort(powers_.scale(band), sorted_.get(), starts);
-      const Index first = tiling_.written.fetch_add(slot.size());
-      copy_past_cache(sorted_.get(), slot.size(), result.entries + first);
-      for (Index tile = 0; tile <= tiles_of(band.end - band.begin); ++tile) starts[tile] += first;
+      slot.sort(powers_.scale(band), result.entries, tiling_.written.fetch_add(slot.size()), starts);
       starts += result.slot_stride;
     }
   }
@@ -286,7 +265,6 @@ class BandWorker {
   const Index widest_;
   Walk walk_;
   std::vector<BandEntries> slots_;
-  Scratch<std::uint64_t> sorted_;
 };
 
 Index largest_degree(const Edges& edges, Node nodes) {

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_SIZES = (64, 128, 256, 512, 1024)
+TRIAL_PAIRS = 2**28
 
 
 def distance_bias(query_points, key_points, weight):
@@ -35,10 +36,13 @@ def chunked_sdpa(query, key, value, points, weight, chunk, recompute=True):
     )
 
 
-def best_chunk(best_time, query, *rest):
-    some_rows = query[..., : max(CHUNK_SIZES), :]
+def best_chunk(best_time, query, key, *rest):
+    """A short trial misleads, since the allocator takes a while to settle on reusing a chunk's memory or not."""
+    rows = query[..., : TRIAL_PAIRS // key.shape[-2], :]
+    rounds = 1 if rows.shape[-2] * key.shape[-2] > TRIAL_PAIRS / 4 else 3
     return min(
-        CHUNK_SIZES, key=lambda chunk: best_time(lambda: step(chunked_sdpa, some_rows, *rest, chunk=chunk), 2)
+        CHUNK_SIZES,
+        key=lambda chunk: best_time(lambda: step(chunked_sdpa, rows, key, *rest, chunk=chunk), rounds),
     )
 
 

@@ -14,6 +14,7 @@ import torch
 from scipy.sparse import csgraph
 
 from sizegen._graph import Graph
+from sizegen._graph.memory import recycling
 from sizegen._graph.panels import hop_panel, walk_panel
 
 N = 100_000
@@ -123,6 +124,18 @@ def test_panel_of_500_small_graphs(panel, argument, timed, report):
     adjacency = Graph.from_scipy(sp.block_diag([random_matrix(40, 4)] * 500))._adjacency
     segments = torch.arange(501) * 40
     report("ms", 1e3 * timed(lambda: panel(adjacency, range(20_000), argument, segments)))
+
+
+@pytest.mark.parametrize(("panel", "argument"), [(hop_panel, 16), (walk_panel, (3,))], ids=["hops", "walks"])
+def test_all_panels_on_the_cpu(panel, argument, timed, report):
+    adjacency, rows = random_graph(N, 16)._adjacency, 2560  # as attention cuts them
+
+    def all_panels():
+        with recycling():
+            for start in range(0, N, rows):
+                panel(adjacency, range(start, min(start + rows, N)), argument, None)
+
+    report("seconds", timed(all_panels, 2))
 
 
 @pytest.mark.gpu

@@ -315,7 +315,12 @@ class Search {
           continue;
         }
       }
-      std::memcpy(out, bytes, count);
+      // A call of memcpy would take a tenth of a small graph's time.
+      const unsigned whole = count / sizeof(Part), rest = count % sizeof(Part);
+#pragma GCC unroll 32
+      for (unsigned i = 0; i < 8 * Bits::kParts; ++i)
+        if (i < whole) std::memcpy(out + i * sizeof(Part), bytes + i, sizeof(Part));
+      if (rest) std::memcpy(out + count - rest, bytes + whole, rest);
     }
     if (past_cache) store_fence();
   }

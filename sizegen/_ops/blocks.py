@@ -18,7 +18,6 @@ _ROW_AXIS = {
     Kind.LOW_RANK: (0, 2),
     Kind.HOPS: (1, 0),
     Kind.WALKS: (1, 1),
-    Kind.SPARSE_WALKS: (1, 1),
     Kind.TILED_WALKS: (1, 0),
 }
 
@@ -74,8 +73,7 @@ def term_rows(kind: Kind, tensors: tuple[Any, ...], start: int, stop: int) -> tu
     tensor = tensors[index]
     if tensor is None or tensor.shape[axis] == 1:
         return tensors
-    length = stop - start + (kind == Kind.SPARSE_WALKS)
-    return (*tensors[:index], tensor.narrow(axis, start, length), *tensors[index + 1 :])
+    return (*tensors[:index], tensor.narrow(axis, start, stop - start), *tensors[index + 1 :])
 
 
 def call_rows(call: Call, start: int, stop: int) -> Call:

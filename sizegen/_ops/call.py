@@ -32,19 +32,15 @@ class Kind(IntEnum):
     HOPS = 5
     # (weight (H|1, steps), panel (steps, L, W)). The panel holds n P^k.
     WALKS = 6
-    # (weight (H|1, steps), starts (steps, L + 1) int64, columns int32, values): WALKS with compressed rows.
-    # Row i of step s is entries starts[s, i] to starts[s, i + 1], in rising columns; those whose column
-    # is past every key are padding. CPU only.
-    SPARSE_WALKS = 7
     # (weight (H|1, steps), places (L,) int64, starts (steps, bands, T) int64, entries (E, 2) int32): WALKS as a
     # list for each tile of 64 x 64 pairs. CPU only, and all but the weight are contiguous. Row i is lane
     # places[i] % 64 of band places[i] // 64, and a segment's rows have consecutive places. Tile t of a band
     # and step is entries starts[step, band, t] to starts[step, band, t + 1]. An entry is a cell,
     # 64 * (column % 64) + lane, and the bits of a float32. A pair's value is the sum of its entries.
-    TILED_WALKS = 8
+    TILED_WALKS = 7
     # These two never reach a back end: `encodings` turns them into panels, block by block.
-    GRAPH_HOPS = 9  # (table, *adjacency)
-    GRAPH_WALKS = 10  # (weight, steps (int64, on the CPU), *adjacency)
+    GRAPH_HOPS = 8  # (table, *adjacency)
+    GRAPH_WALKS = 9  # (weight, steps (int64, on the CPU), *adjacency)
 
 
 class Term(NamedTuple):

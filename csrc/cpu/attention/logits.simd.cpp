@@ -12,7 +12,6 @@ Term* make_term(const TermContext& context, const TermInputs& inputs) {
     case Kind::kLowRank: return make_low_rank_term(context, inputs);
     case Kind::kHops: return make_hops_term(context, inputs);
     case Kind::kWalks: return make_walks_term(context, inputs);
-    case Kind::kSparseWalks: return make_sparse_walks_term(context, inputs);
     case Kind::kTiledWalks: return make_tiled_walks_term(context, inputs);
   }
   __builtin_unreachable();

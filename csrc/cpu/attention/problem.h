@@ -35,7 +35,7 @@ struct Matrix {
   Index row_stride, column_stride;
 };
 
-enum class Kind { kDense, kDistance, kRadial, kOffset, kLowRank, kHops, kWalks, kSparseWalks, kTiledWalks };
+enum class Kind { kDense, kDistance, kRadial, kOffset, kLowRank, kHops, kWalks, kTiledWalks };
 
 constexpr int kMaxTermTensors = 4;
 

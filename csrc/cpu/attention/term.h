@@ -71,7 +71,6 @@ Term* make_radial_term(const TermContext&, const TermInputs&);
 Term* make_offset_term(const TermContext&, const TermInputs&);
 Term* make_hops_term(const TermContext&, const TermInputs&);
 Term* make_walks_term(const TermContext&, const TermInputs&);
-Term* make_sparse_walks_term(const TermContext&, const TermInputs&);
 Term* make_tiled_walks_term(const TermContext&, const TermInputs&);
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -127,17 +127,21 @@ def test_hops_layouts_and_table_sizes(layout, dtype, entries):
     check(make_call(ROWS, KEYS, term), lambda table: table[:, hops])
 
 
-@pytest.mark.parametrize("layout", ["keys-contiguous", "rows-contiguous", "gapped", "sparse"])
+@pytest.mark.parametrize("layout", ["keys-contiguous", "rows-contiguous", "gapped", "tiled"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_walks_layouts(layout, causal):
     walks = torch.rand(8, ROWS, KEYS) * (torch.rand(8, ROWS, KEYS) < torch.rand(ROWS, 1) * 2 - 0.5)
     weight = torch.randn(2, 8)
     term = Term(Kind.WALKS, (weight, laid_out(walks, layout)))
-    if layout == "sparse":
-        flat = walks.flatten(0, 1)
-        starts = torch.cat([torch.zeros(1, dtype=torch.int64), flat.count_nonzero(1).cumsum(0)])
-        tensors = (starts.unfold(0, ROWS + 1, ROWS), flat.nonzero()[:, 1].int(), flat[flat != 0])
-        term = Term(Kind.SPARSE_WALKS, (weight, *tensors))
+    if layout == "tiled":
+        bands, tiles = -(-ROWS // 64), -(-KEYS // 64)
+        step, row, key = walks.nonzero().T
+        lists = (step * bands + row // 64) * tiles + key // 64
+        ends = lists.bincount(minlength=8 * bands * tiles).cumsum(0)
+        starts = torch.cat([ends.new_zeros(1), ends]).unfold(0, tiles + 1, tiles).contiguous()
+        entries = torch.stack([(key % 64 * 64 + row % 64).int(), walks[walks != 0].view(torch.int32)], 1)
+        tensors = (torch.arange(ROWS), starts.view(8, bands, -1), entries[lists.argsort()])
+        term = Term(Kind.TILED_WALKS, (weight, *tensors))
     call = make_call(ROWS, KEYS, term, causal=causal, first_row=1000)
     check(call, lambda weight: torch.einsum("hs,sij->hij", weight, walks.to(weight.dtype)))
 

@@ -53,7 +53,10 @@ void add_into(const float* source, Index stride, const Matrix& destination);
 constexpr int kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
 
 // Into the L2 cache, which leaves the L1 cache to the current tile.
-inline void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // GCC drops calls to a function whose only effect is a prefetch
+}
 
 // Asks for the cache lines of a matrix that is contiguous along either axis.
 void prefetch(const Matrix& matrix);

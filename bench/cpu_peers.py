@@ -4,12 +4,13 @@ import functools
 
 import torch
 from cpu_problems import step
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_SIZES = (64, 128, 256, 512, 1024)
 TRIAL_PAIRS = 2**28
+FLEX_BLOCK = 512
 
 
 def distance_bias(query_points, key_points, weight):
@@ -53,4 +54,13 @@ def compiled_flex(points, weight):
     def add_distance(score, batch, head, i, j):
         return score + weight[head] * ((x[i] - x[j]) ** 2 + (y[i] - y[j]) ** 2 + (z[i] - z[j]) ** 2).sqrt()
 
-    return functools.partial(torch.compile(flex_attention, dynamic=False), score_mod=add_distance)
+    # Without a mask of blocks, here all of them full, each thread would allocate all the logits.
+    count = -(-len(points) // FLEX_BLOCK)
+    every = torch.arange(count, dtype=torch.int32).repeat(1, 1, count, 1)
+    counts = torch.full((1, 1, count), count, dtype=torch.int32)
+    mask = BlockMask.from_kv_blocks(
+        counts * 0, every, counts, every.clone(), BLOCK_SIZE=FLEX_BLOCK, seq_lengths=(len(points),) * 2
+    )
+    torch.compiler.reset()  # after eight shapes it would stop compiling
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return functools.partial(compiled, score_mod=add_distance, block_mask=mask)

@@ -1,4 +1,4 @@
-"""The speed of the formal-language tools: `pytest bench/test_length.py`."""
+"""The speed of the formal-language tools."""
 
 import numpy as np
 import pytest

@@ -15,14 +15,14 @@ from sizegen import rpe
 
 SIZE = 16
 DISTINCT = 400
-# Multiples of 16, since FlexAttention in torch 2.13 gets one of 1,000 rows wrong.
 TOKENS = (800, 3200, 10_000, 32_000, 100_000)
-# The most tokens, forward and in training, that take no more than a few minutes and 12 GB.
+# The most tokens, forward and in training, that take no more than a few minutes and 16 GB. Training in chunks
+# leaves gigabytes of holes in the heap, so it comes last.
 LARGEST = {
     "sizegen": (100_000, 100_000),
-    "SDPA in row chunks": (100_000, 100_000),
     "SDPA with the bias stored": (32_000, 10_000),
     "FlexAttention": (32_000, 0),
+    "SDPA in row chunks": (100_000, 100_000),
 }
 
 

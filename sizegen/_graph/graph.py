@@ -69,6 +69,7 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
+        """Nodes are numbered from 0, and isolated ones count."""
         return self._adjacency.out_starts.shape[0] - 1
 
     @property
@@ -78,10 +79,12 @@ class Graph:
 
     @property
     def directed(self) -> bool:
+        """If false, each edge runs both ways."""
         return self._directed
 
     @property
     def device(self) -> torch.device:
+        """Where the edges are, and so where distances and walks are computed."""
         return self._adjacency.out_starts.device
 
     def to(self, device: torch.device | str | int) -> Self:

@@ -31,16 +31,17 @@ def hop_panel(adjacency: Adjacency, rows: range, cap: int, segments: Tensor | No
 
 
 def walk_panel(
-    adjacency: Adjacency, rows: range, steps: tuple[int, ...], segments: Tensor | None
+    adjacency: Adjacency, rows: range, steps: tuple[int, ...], segments: Tensor | None, *, tiled: bool = True
 ) -> Tensor | TiledWalks:
     """n P^k for each k in `steps`, n being the segment's size: float32 (len(steps), len(rows), width).
 
-    On the CPU the result is compressed where that is faster, and is then also smaller.
+    On the CPU, if it may be `tiled`, the result is compressed where that is faster, and is then also smaller.
     """
     block = _walk_block(adjacency, rows, steps, segments)
     if not rows or not steps:
         return block.sources.new_empty((len(steps), len(rows), block.width), dtype=torch.float32)
-    return _tiled(block, steps) or kernels_for(adjacency.device).dense_walks(block, steps, scaled=True)
+    lists = _tiled(block, steps) if tiled else None
+    return lists or kernels_for(adjacency.device).dense_walks(block, steps, scaled=True)
 
 
 def tiled_walk_panel(

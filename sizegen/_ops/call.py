@@ -95,6 +95,8 @@ class Gradients(NamedTuple):
 class Backend(Protocol):
     """A module with these functions. Under `torch.use_deterministic_algorithms`, results repeat bit for bit."""
 
+    READS_TILED_WALKS: bool
+
     def forward(self, call: Call, rows: Rows | None, pooled: Tensor | None) -> None:
         """Fill `rows`, and add the row-weighted sum of outputs into float32 `pooled`, (B or G, H, Ev)."""
 

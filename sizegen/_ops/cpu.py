@@ -7,6 +7,8 @@ from torch import Tensor
 from sizegen import _native
 from sizegen._ops.call import Call, Gradients, Rows
 
+READS_TILED_WALKS = True
+
 
 def forward(call: Call, rows: Rows | None, pooled: Tensor | None) -> None:
     output, statistics = (None, None) if rows is None else rows

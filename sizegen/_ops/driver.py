@@ -13,7 +13,7 @@ def forward(backend: Backend, call: Call, rows: Rows | None, pooled: Tensor | No
         backend.forward(block, rows if whole or rows is None else saved_rows(rows, start, stop), pooled)
 
     if not _is_empty(call):
-        encodings.for_each_block(call, visit)
+        encodings.for_each_block(backend, call, visit)
     elif rows is not None:
         rows.output.zero_()
         rows.statistics.zero_()
@@ -46,7 +46,7 @@ def backward(backend: Backend, call: Call, rows: Rows, upstream: Tensor, into: G
             run(call_rows(block, begin, end), start + begin, start + end)
 
     if not _is_empty(call):
-        encodings.for_each_block(call, visit)
+        encodings.for_each_block(backend, call, visit)
 
 
 def _is_empty(call: Call) -> bool:

@@ -12,7 +12,7 @@ from sizegen._graph.memory import recycling
 from sizegen._graph.panels import MAX_TILED_BYTES, check_segments, hop_panel, tiled_walk_panel, walk_panel
 from sizegen._ops import cache
 from sizegen._ops.blocks import Planner, call_rows, term_rows
-from sizegen._ops.call import Call, Kind, Term
+from sizegen._ops.call import Backend, Call, Kind, Term
 
 _Panel = tuple[Tensor, ...]
 
@@ -72,20 +72,25 @@ class _Hops(_Encoding):
 
 
 class _Walks(_Encoding):
-    def __init__(self, term: Term, segments: Tensor | None) -> None:
+    def __init__(self, term: Term, segments: Tensor | None, tiled: bool) -> None:
         weight, steps, *graph = term.tensors
         super().__init__(weight, graph, segments)
-        self.variant = self.steps = tuple(steps.tolist())
+        self.steps, self.tiled = tuple(steps.tolist()), tiled
+        self.variant = (self.steps, tiled)
         self.bytes_per_pair = self.small_bytes_per_pair = 4 * len(self.steps)
-        if self.adjacency.device.type == "cpu":
+        if tiled:
             self.small_bytes_per_pair = MAX_TILED_BYTES * len(self.steps)
 
     def panel(self, rows: range) -> _Panel:
-        panel = walk_panel(self.adjacency, rows, self.steps, self.segments)
+        panel = walk_panel(self.adjacency, rows, self.steps, self.segments, tiled=self.tiled)
         return (panel,) if isinstance(panel, Tensor) else panel
 
     def small_panel(self, rows: range) -> _Panel | None:
-        return tiled_walk_panel(self.adjacency, rows, self.steps, self.segments)
+        return (
+            tiled_walk_panel(self.adjacency, rows, self.steps, self.segments)
+            if self.tiled
+            else self.panel(rows)
+        )
 
     def term(self, panel: _Panel) -> Term:
         return Term(
@@ -93,13 +98,12 @@ class _Walks(_Encoding):
         )
 
 
-_ENCODINGS: dict[Kind, type[_Hops | _Walks]] = {Kind.GRAPH_HOPS: _Hops, Kind.GRAPH_WALKS: _Walks}
-
-
-def for_each_block(call: Call, visit: Callable[[Call, int, int], None]) -> None:
-    """Call `visit(block, start, stop)` on blocks of the call's rows that a back end can take."""
+def for_each_block(backend: Backend, call: Call, visit: Callable[[Call, int, int], None]) -> None:
+    """Call `visit(block, start, stop)` on blocks of the call's rows that the back end can take."""
     rows, nodes = call.query.shape[2], call.key.shape[2]
-    graphs = [index for index, term in enumerate(call.terms) if term.kind in _ENCODINGS]
+    graphs = [
+        index for index, term in enumerate(call.terms) if term.kind in (Kind.GRAPH_HOPS, Kind.GRAPH_WALKS)
+    ]
     if not graphs:
         return visit(call, 0, rows)
 
@@ -107,7 +111,11 @@ def for_each_block(call: Call, visit: Callable[[Call, int, int], None]) -> None:
     terms, cached_size = list(call.terms), 0
     streamed: dict[int, _Encoding] = {}
     for index in graphs:
-        encoding = _ENCODINGS[terms[index].kind](terms[index], call.segments)
+        encoding = (
+            _Hops(terms[index], call.segments)
+            if terms[index].kind == Kind.GRAPH_HOPS
+            else _Walks(terms[index], call.segments, backend.READS_TILED_WALKS)
+        )
         size = nodes * width * encoding.bytes_per_pair
         # The terms of one call must fit together, or each would evict another at every call.
         if cache.fits(cached_size + size):

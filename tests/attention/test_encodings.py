@@ -119,6 +119,16 @@ def test_unusual_sizes(target, encoding, settings):
     check(target, *features((), 2, 150, 150), encoding(2, 150, 150, **settings))
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_sparse_walks_on_one_back_end_after_another(fast, streamed, request):
+    """The C++ kernels take walks this sparse as lists, which must not reach a back end that cannot read them."""
+    if streamed:
+        request.getfixturevalue("small_blocks")
+    tensors, bias = features((), 1, 260, 260), oracle.random_walk(1, 260, 260, steps=(2,), degree=2)
+    sizegen.attention(*tensors, bias=bias.make(**bias.tensors), backend="cpu")
+    check(fast, *tensors, bias, wanted=[])
+
+
 @pytest.mark.parametrize("cap", [254, 520])
 def test_far_and_unreachable_nodes_stay_distinct(native, cap):
     path = torch.stack([torch.arange(599), torch.arange(1, 600)])

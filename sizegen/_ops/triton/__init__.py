@@ -3,4 +3,6 @@
 from sizegen._ops.triton.gradients import backward, scratch_per_row
 from sizegen._ops.triton.outputs import forward
 
-__all__ = ["backward", "forward", "scratch_per_row"]
+READS_TILED_WALKS = False
+
+__all__ = ["READS_TILED_WALKS", "backward", "forward", "scratch_per_row"]

@@ -102,6 +102,20 @@ def timed(measured):
 
 
 @pytest.fixture
+def time_over(timed, best_time):
+    """`time_over(first, second)`: the ratio of their shortest times. They take turns, as the machine's speed drifts."""
+
+    def measure(first, second, rounds=7):
+        firsts, seconds = zip(
+            *((best_time(first, 1), best_time(second, 1)) for _ in range(rounds)), strict=True
+        )
+        timed(first, 1)
+        return min(firsts) / min(seconds)
+
+    return measure
+
+
+@pytest.fixture
 def race(timed, report):
     """`race(ours, {peer: seconds}, target)` times `ours` and reports its speed-up over the fastest peer."""
 

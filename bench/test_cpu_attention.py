@@ -100,18 +100,18 @@ def test_share_of_peak(timed, report, peak, kernel, pool, products, size):
 
 
 @pytest.mark.parametrize("size", [16, 64])
-def test_pooling_speeds_up_training(timed, best_time, report, size):
+def test_pooling_speeds_up_training(time_over, report, size):
     tensors = inputs(TOKENS, size, training=True)
     assert_agree(step(ours, *tensors, pool="mean"), step(lambda *x: ours(*x).mean(-2), *tensors))
-    pooled = timed(lambda: step(ours, *tensors, pool="mean"))
-    report("speed-up over unpooled", best_time(lambda: step(ours, *tensors), 5) / pooled, at_least=1.25)
+    share = time_over(lambda: step(ours, *tensors, pool="mean"), lambda: step(ours, *tensors))
+    report("speed-up over unpooled", 1 / share, at_least=1.25)
 
 
 @pytest.mark.parametrize(
     ("variant", "target"), [("causal", 0.6), ("offset", 1.5), ("radial-16", 1.5), ("radial-64", 1.5)]
 )
 @pytest.mark.parametrize("passes", ["forward", "training"])
-def test_cost_beside_distance(timed, best_time, report, variant, target, passes):
+def test_cost_beside_distance(time_over, report, variant, target, passes):
     *features, points, weight = tensors = inputs(TOKENS, 16, passes == "training")
     name, _, knots = variant.partition("-")
     table = torch.randn(1, int(knots or 257), requires_grad=passes == "training")
@@ -129,20 +129,21 @@ def test_cost_beside_distance(timed, best_time, report, variant, target, passes)
 
     output = attend(*features, parameter).detach()
     assert_first_rows_match_float64(output, *features, make_bias(parameter.detach()), is_causal=causal)
-    seconds = timed(lambda: step(attend, *features, parameter))
-    report("time over Distance's", seconds / best_time(lambda: step(ours, *tensors), 5), at_most=target)
+    ratio = time_over(lambda: step(attend, *features, parameter), lambda: step(ours, *tensors))
+    report("time over Distance's", ratio, at_most=target)
 
 
 @pytest.mark.parametrize("passes", ["forward", "training"])
-def test_two_threads(timed, best_time, report, passes):
-    train = functools.partial(step, ours, *inputs(TOKENS, 16, passes == "training"), pool="mean")
-    threads = torch.get_num_threads()
+def test_two_threads(time_over, report, passes):
+    tensors, threads = inputs(TOKENS, 16, passes == "training"), torch.get_num_threads()
+
+    def on(count):
+        torch.set_num_threads(count)
+        return step(ours, *tensors, pool="mean")
+
     try:
-        torch.set_num_threads(1)
-        expected, alone = train(), best_time(train)
-        torch.set_num_threads(2)
-        assert all(map(torch.equal, train(), expected))
-        report("speed-up over one thread", alone / timed(train), at_least=1.8)
+        assert all(map(torch.equal, on(1), on(2)))
+        report("speed-up over one thread", 1 / time_over(lambda: on(2), lambda: on(1)), at_least=1.8)
     finally:
         torch.set_num_threads(threads)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sizegen.experiments._results import figures
 
+COLORS = ("tab:blue", "tab:orange", "tab:gray", "tab:purple")
 SMALLEST_MEGABYTES = 0.1  # the count of resident pages is no finer
 
 
@@ -23,7 +24,7 @@ def read_curves(run):
 
 
 def draw(curves, machine):
-    colors = dict(zip(dict.fromkeys(method for method, _ in curves), figures.colors(), strict=False))
+    colors = dict(zip(dict.fromkeys(method for method, _ in curves), COLORS, strict=False))
     with figures.styled() as figure:
         figure.set_size_inches(9, 3.9)
         time, memory = figure.subplots(1, 2)

@@ -14,9 +14,9 @@ def panels_made(monkeypatch):
     """The name of the function behind each graph panel that is computed."""
     made = []
 
-    def recorded(make, *arguments):
+    def recorded(make, *arguments, **options):
         made.append(make.__name__)
-        return make(*arguments)
+        return make(*arguments, **options)
 
     for name in ("hop_panel", "walk_panel"):
         monkeypatch.setattr(encodings, name, functools.partial(recorded, getattr(encodings, name)))

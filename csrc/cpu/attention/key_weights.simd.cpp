@@ -8,7 +8,6 @@
 #include "dropout.h"
 #include "kernels.h"
 #include "logits.h"
-#include "multiply.h"
 #include "softmax.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {

@@ -50,7 +50,7 @@ void write(const float* source, Index stride, const Matrix& destination);
 // Adds them to a float32 `destination`.
 void add_into(const float* source, Index stride, const Matrix& destination);
 
-constexpr int kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+constexpr int kLineFloats = kCacheLine / sizeof(float);
 
 // Into the L2 cache, which leaves the L1 cache to the current tile.
 inline void prefetch_line(const void* address) {

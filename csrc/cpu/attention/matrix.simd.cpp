@@ -187,7 +187,7 @@ void prefetch(const Matrix& matrix) {
   const Index bytes = lines.columns * lines.element_bytes;
   for (Index row = 0; row < lines.rows; ++row) {
     const char* start = lines.data + row * lines.row_stride * lines.element_bytes;
-    for (Index byte = 0; byte < bytes; byte += kLineBytes) prefetch_line(start + byte);
+    for (Index byte = 0; byte < bytes; byte += kCacheLine) prefetch_line(start + byte);
   }
 }
 

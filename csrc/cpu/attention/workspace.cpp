@@ -9,8 +9,6 @@
 namespace sizegen::attention {
 namespace {
 
-constexpr Index kCacheLine = 64;
-
 // The address sanitizer sees an overrun only when each request is an allocation of its own.
 #ifdef SIZEGEN_SEPARATE_ALLOCATIONS
 constexpr bool kShareChunks = false;

@@ -5,6 +5,8 @@
 
 namespace sizegen::attention {
 
+constexpr Index kCacheLine = 64;
+
 // Hands out uninitialised memory aligned to cache lines, and takes all of it back at once.
 class Arena {
  public:

@@ -83,14 +83,15 @@ class Measurement(NamedTuple):
 
 
 @pytest.fixture
-def measured(benchmark):
+def measured(benchmark, best_time):
     """`measured(function, rounds=5)`: a `Measurement`, which goes into the saved run too. Once a test."""
 
     def measure(function, rounds=5):
         results = []
         megabytes = megabytes_added(lambda: results.append(benchmark.pedantic(function, rounds=rounds)))
         benchmark.extra_info["megabytes"] = megabytes
-        return Measurement(results[0], benchmark.stats["min"], megabytes)
+        seconds = best_time(function, 1) if benchmark.disabled else benchmark.stats["min"]
+        return Measurement(results[0], seconds, megabytes)
 
     return measure
 

@@ -20,6 +20,7 @@ _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 12
 
 compiled: list[CompiledKernel] = []
 """The distinct kernels that were launched or warmed up, in order. One that did not fit the chip is left out."""
+_hashes: set[str] = set()
 
 
 class UnsupportedPTX(NotImplementedError):
@@ -151,11 +152,20 @@ def _watch_launches() -> None:
                 raise
             finally:
                 native.sim_clear_regions()
-            if isinstance(kernel, CompiledKernel) and all(kernel.hash != other.hash for other in compiled):
-                compiled.append(kernel)
+            if isinstance(kernel, CompiledKernel):
+                _record(kernel)
             return kernel
 
     JITFunction.run = watched
+
+
+def _record(kernel: CompiledKernel) -> None:
+    if len(_hashes) != len(compiled):  # the caller has cleared or cut the list
+        _hashes.clear()
+        _hashes.update(other.hash for other in compiled)
+    if kernel.hash not in _hashes:
+        _hashes.add(kernel.hash)
+        compiled.append(kernel)
 
 
 def _tensors(argument: Any) -> Iterator[torch.Tensor]:

@@ -10,6 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
+
 _NAME = "libcuda.so.1"
 _SOURCES = Path(__file__).parent / "native"
 _FLAGS = [
@@ -21,6 +23,8 @@ _FLAGS = [
     "-shared",
     f"-Wl,-soname,{_NAME}",
 ]
+if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+    _FLAGS += ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
 
 
 def _cache() -> Path:

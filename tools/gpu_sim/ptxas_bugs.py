@@ -24,9 +24,9 @@ class Hazard(NamedTuple):
 
 def hazards(kernel: CompiledKernel) -> list[Hazard]:
     """Signs that the kernel's machine code does not do what its PTX says. Needs `install(assemble=True)`."""
-    code = disassemble(kernel)
-    if not any(instruction.name == "HGMMA" for instruction in code):
+    if "wgmma" not in kernel.asm["ptx"]:
         return []
+    code = disassemble(kernel)
     found = {
         *_undefined_uniform_registers(code),
         *_inconsistent_descriptors(code),

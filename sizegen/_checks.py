@@ -1,11 +1,15 @@
 """Argument checks whose errors name the argument."""
 
 import math
+import operator
+import warnings
 from collections.abc import Sequence
-from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_LARGEST_COUNT = 10**15  # past any machine, but estimates of its cost still fit a float
 
 
 def require_tensor(name: str, value: object, layout: str, min_dims: int, max_dims: int | None = None) -> None:
@@ -19,12 +23,19 @@ def require_tensor(name: str, value: object, layout: str, min_dims: int, max_dim
         raise ValueError(f"{name} must have shape {layout}, not {tuple(value.shape)}")
 
 
-def require_count(name: str, value: int, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, not {value}")
-    return int(value)
+def require_count(name: str, value: Any, minimum: int = 1, maximum: float = _LARGEST_COUNT) -> int:
+    """`value` as an int. It may be anything that can index a list, such as a NumPy integer."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {count}")
+    if count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, not {count}")
+    if isinstance(value, bool):
+        warnings.warn(f"{name} is an integer, not a flag: {value} counts as {count}", stacklevel=3)
+    return count
 
 
 def require_positive(name: str, value: float) -> float:

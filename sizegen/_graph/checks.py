@@ -1,6 +1,5 @@
 """Checks of what users pass to `Graph`."""
 
-import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,6 @@ def as_tensor(values: Any, device: torch.device | None) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     return torch.as_tensor(np.require(values, requirements=["C", "W"]), device=device)
-
-
-def as_count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if (count := operator.index(value)) < 0:
-        raise ValueError(f"{name} must not be negative, but it is {count}")
-    if count > MAX_NODES:
-        raise ValueError(f"{name} must be at most {MAX_NODES}, but it is {count}")
-    return count
 
 
 def as_ids(values: Any, name: str, device: torch.device | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from sizegen._checks import require_count
 from sizegen._graph import all_pairs, checks, convert
 from sizegen._graph.adjacency import Adjacency, build_adjacency
 
@@ -36,7 +37,7 @@ class Graph:
             hint = "; transpose a list of pairs" if edges.shape[1:] == (2,) else ""
             raise ValueError(f"edge_index must have shape (2, E), not {tuple(edges.shape)}{hint}")
         if num_nodes is not None:
-            num_nodes = checks.as_count(num_nodes, "num_nodes")
+            num_nodes = require_count("num_nodes", num_nodes, 0, checks.MAX_NODES)
         num_nodes = checks.count_nodes(edges, "edge_index", num_nodes)
         weight = None if weight is None else checks.as_weights(weight, edges)
 
@@ -102,7 +103,8 @@ class Graph:
 
         P = D^-1 A, with D the weighted out-degree. A node with no out-edge has a zero row.
         """
-        return all_pairs.walk_power(self._adjacency, self._nodes(rows, "rows"), checks.as_count(k, "k"))
+        k = require_count("k", k, 0, checks.MAX_NODES)
+        return all_pairs.walk_power(self._adjacency, self._nodes(rows, "rows"), k)
 
     def shortest_paths(self, sources: Any = None, *, dtype: torch.dtype = torch.int32) -> Tensor:
         """The hops from each source, all nodes by default, to every node: (len(sources), n).

@@ -1,13 +1,13 @@
 """A cube whose dimension, regularity and independence of draws can each be changed alone."""
 
 import math
-import operator
 from typing import Any
 
 import torch
 from scipy import signal
 from torch import Tensor
 
+from sizegen._checks import require_count
 from sizegen.domains._base import Domain, Tokens, lift
 
 _MOST_DIMENSIONS = 1024
@@ -24,11 +24,8 @@ class Cube(Domain):
     """
 
     def __init__(self, dimension: int = 2, *, thinning: int = 0, correlation: float = 0.0) -> None:
-        self._axes, self._thinning = operator.index(dimension), operator.index(thinning)
-        if not 1 <= self._axes <= _MOST_DIMENSIONS:
-            raise ValueError(f"dimension must lie between 1 and {_MOST_DIMENSIONS}, got {dimension}")
-        if self._thinning < 0:
-            raise ValueError(f"thinning must be at least 0, got {thinning}")
+        self._axes = require_count("dimension", dimension, 1, _MOST_DIMENSIONS)
+        self._thinning = require_count("thinning", thinning, 0)
         if not 0 <= correlation < 1:
             raise ValueError(f"correlation must lie in [0, 1), got {correlation}")
         self.name, self.num_features, self._correlation = "cube", self._axes + 1, float(correlation)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sizegen._checks import require_count
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells, sorted_counts
-from sizegen.theory._checks import whole_number
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
 from sizegen.theory.limit._tasks import Task
 
@@ -132,9 +132,9 @@ def plateau(
     family.task(levels[-1])  # refuses one past the task's limit
     lengths = sorted_counts("sizes", (8, 16, 32, 64) if sizes is None else sizes, least=4)
     cells = [{"difficulty": level, **cell} for cell in size_cells(lengths, runs) for level in levels]
-    longest = whole_number("test_length", test_length, least=max(16, *lengths))
+    longest = require_count("test_length", test_length, minimum=max(16, *lengths))
     test_lengths = [longest >> halvings for halvings in reversed(range(longest.bit_length() - 3))]
-    return run(Plateau(task, test_lengths, whole_number("train_steps", train_steps)), cells, **options)
+    return run(Plateau(task, test_lengths, require_count("train_steps", train_steps)), cells, **options)
 
 
 @dataclass

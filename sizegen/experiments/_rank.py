@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sizegen._checks import require_positive
+from sizegen._checks import require_count, require_positive
 from sizegen._ops.attention import attention
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers, sorted_counts
 from sizegen.experiments._runner.experiment import timed
 from sizegen.rpe import Distance
-from sizegen.theory._checks import whole_number
 from sizegen.theory.rank import rademacher_bounds
 
 if TYPE_CHECKING:
@@ -120,7 +119,7 @@ def rank(
         for place in itertools.product(*grid)
     ]
     return run(
-        Rank(rpe, require_positive("cap", cap), whole_number("train_steps", train_steps)), cells, **options
+        Rank(rpe, require_positive("cap", cap), require_count("train_steps", train_steps)), cells, **options
     )
 
 

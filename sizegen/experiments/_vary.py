@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from sizegen import domains
+from sizegen._checks import require_count
 from sizegen.domains import Cube
 from sizegen.experiments._model.ascent import Ascent
 from sizegen.experiments._model.encodings import Encoding
@@ -22,7 +23,6 @@ from sizegen.experiments._results.curves import Curve, listed
 from sizegen.experiments._results.result import Report, Result
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells
 from sizegen.experiments._worst_case import ASCENT_STEPS, RESTARTS, RULE_SIZE, WorstCase, ascent_warnings
-from sizegen.theory._checks import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,7 +77,9 @@ def vary(
     if cube and source is not None:
         raise ValueError(f"only depth takes a source; {factor} is varied on a cube")
     given = defaults if values is None else values
-    distinct = sorted({float(v) if factor == "sampler" else whole_number(factor, v, least=0) for v in given})
+    distinct = sorted(
+        {float(v) if factor == "sampler" else require_count(factor, v, minimum=0) for v in given}
+    )
     if not distinct:
         raise ValueError("values is empty")
     ascent, cases = Ascent(cap, restarts, ascent_steps), {}

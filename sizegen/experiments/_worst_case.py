@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sizegen import domains
+from sizegen._checks import require_count
 from sizegen.experiments._model.ascent import Ascent
 from sizegen.experiments._model.comparison import Comparison
 from sizegen.experiments._model.encodings import Encoding
@@ -18,7 +19,6 @@ from sizegen.experiments._results.convergence import ConvergenceResult, CurveRes
 from sizegen.experiments._results.folders import Record
 from sizegen.experiments._runner import Cell, Context, RunOptions, run, size_cells
 from sizegen.experiments._runner.execute import repeatable_gradients
-from sizegen.theory._checks import whole_number
 
 RESTARTS, ASCENT_STEPS = 3, 30
 RULE_SIZE = 4096
@@ -104,7 +104,10 @@ class WorstCase(Comparison):
     depth: int
 
     def __post_init__(self) -> None:
-        self.depth, self.reference = whole_number("depth", self.depth, most=_DEEPEST), self.reference.kept()
+        self.depth, self.reference = (
+            require_count("depth", self.depth, maximum=_DEEPEST),
+            self.reference.kept(),
+        )
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self.ascent.settings() | {"depth": self.depth}

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from sizegen._checks import require_positive
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count, require_positive
 
 __all__ = ["Bound", "log_covering_number", "rademacher_bounds"]
 
@@ -75,7 +74,7 @@ def rademacher_bounds(
         samples: The number of training sequences.
         input_norm: The largest Euclidean norm of a token.
     """
-    whole_number("samples", samples)
+    require_count("samples", samples)
     require_positive("input_norm", input_norm)
     logits, values = _measure("query_key", query_key), _measure("value", value)
     output = _measure("readout", readout, vector=True)

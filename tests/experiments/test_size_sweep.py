@@ -129,7 +129,7 @@ def test_what_cannot_fit_is_refused_before_anything_is_made(tmp_path):
     [
         ({"sizes": []}, "sizes is empty"),
         ({"sizes": [0]}, "each of sizes must be at least 1"),
-        ({"sizes": [2.5]}, "each of sizes must be a whole number"),
+        ({"sizes": [2.5]}, "each of sizes must be an integer"),
         ({"runs": 0}, "runs must be at least 1"),
         ({"rpe": "walk"}, "rpe must be one of distance, none for torus"),
         ({"steps": 2}, "only to the walk"),

@@ -137,7 +137,7 @@ def test_a_real_mesh(data_dir):
         (lambda: vary("measure", "torus"), "only depth takes a source"),
         (lambda: vary("depth", values=[0]), "depth must be at least 1"),
         (lambda: vary("dimension", values=[]), "values is empty"),
-        (lambda: vary("dimension", values=[1.5]), "dimension must be a whole number"),
+        (lambda: vary("dimension", values=[1.5]), "dimension must be an integer"),
         (lambda: vary("sampler", values=[1]), r"correlation must lie in \[0, 1\)"),
     ],
 )

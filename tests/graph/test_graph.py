@@ -118,7 +118,7 @@ def test_bad_edges_are_named(arguments, options, error, message):
         (lambda graph: graph.shortest_paths(1), ValueError, "one-dimensional"),
         (lambda graph: graph.shortest_paths([True, False, True]), TypeError, "integer node ids"),
         (lambda graph: graph.walk_power(1, [-1]), ValueError, "rows has the negative node id -1"),
-        (lambda graph: graph.walk_power(-1), ValueError, "k must not be negative"),
+        (lambda graph: graph.walk_power(-1), ValueError, "k must be at least 0"),
         (lambda graph: graph.walk_power(2**31), ValueError, "k must be at most"),
         (lambda graph: graph.walk_power(1.5), TypeError, "k must be an integer"),
         (lambda graph: graph.to("meta").shortest_paths(), RuntimeError, "not on meta"),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import domains
-from sizegen._checks import require_positive
+from sizegen._checks import require_count, require_positive
 from sizegen._graph import Graph
 from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
 from sizegen.domains._base import digest
@@ -32,7 +32,6 @@ from sizegen.experiments._runner import (
 )
 from sizegen.experiments._runner.execute import isolated
 from sizegen.experiments._runner.loop import check_machine
-from sizegen.theory._checks import whole_number
 
 _DEFAULT_SIZES = (32, 64, 128, 256, 512, 1024)
 _REFERENCE_GROWTH = 4  # over the largest size
@@ -73,7 +72,7 @@ def audit(
     space = _as_domain(domain)
     chosen = sorted_counts("sizes", _DEFAULT_SIZES if sizes is None else sizes, least=2)
     size = _REFERENCE_GROWTH * chosen[-1] if reference_size is None else reference_size
-    size = whole_number("reference_size", size)
+    size = require_count("reference_size", size)
     whole = False
     if reference_size is None and isinstance(space, LargeGraph | PointSet):
         whole = isinstance(space, LargeGraph) or len(space) <= size

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sizegen._checks import require_positive
+from sizegen._checks import require_count, require_positive
 from sizegen.domains import Tokens
 from sizegen.experiments._model.transformer import CappedTransformer
-from sizegen.theory._checks import whole_number
 
 _FIRST_STEP = 1.5  # times the cap; later ones shrink linearly
 _CAP_RATIO = 4  # from one stage to the next
@@ -35,8 +34,8 @@ class Ascent:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cap", require_positive("cap", self.cap))
-        object.__setattr__(self, "restarts", whole_number("restarts", self.restarts))
-        object.__setattr__(self, "steps", whole_number("ascent_steps", self.steps))
+        object.__setattr__(self, "restarts", require_count("restarts", self.restarts))
+        object.__setattr__(self, "steps", require_count("ascent_steps", self.steps))
 
     def settings(self) -> dict[str, Any]:
         return {"cap": self.cap, "restarts": self.restarts, "ascent_steps": self.steps}

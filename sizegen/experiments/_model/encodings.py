@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sizegen import rpe
+from sizegen._checks import require_count
 from sizegen.domains import Domain, Graphon, Tokens
 from sizegen.domains._graphons import GraphonRule
-from sizegen.theory._checks import whole_number
 
 NAMES = ("none", "distance", "walk", "shortest-path")
 FARTHEST_HOP = 8  # that has its own entry in the shortest-path table
@@ -111,7 +111,7 @@ class Encoding:
 
 
 def checked_steps(steps: int) -> int:
-    return whole_number("steps", steps, most=_LONGEST_WALK)
+    return require_count("steps", steps, maximum=_LONGEST_WALK)
 
 
 @functools.lru_cache(maxsize=2)  # an ascent asks for the same one at every step

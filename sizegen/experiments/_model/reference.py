@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from sizegen._checks import require_count
 from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
 from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._runner.experiment import Context
-from sizegen.theory._checks import whole_number
 
 RULE_SIZE = 16_384
 _SAMPLE_SIZES = [2**power for power in range(10, 16)]
@@ -32,7 +32,7 @@ class Reference:
     ) -> "Reference":
         """The most accurate kind that the domain and encoding allow, or a sample of `sample_size`."""
         if sample_size is not None:
-            return cls(domain, "sample", whole_number("reference_size", sample_size))
+            return cls(domain, "sample", require_count("reference_size", sample_size))
         if isinstance(domain, LargeGraph) or (isinstance(domain, PointSet) and len(domain) <= rule_size):
             return cls(domain, "whole", len(domain))
         if encoding.has_limit and type(domain).quadrature is not Domain.quadrature:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 
 _MOST_RUNS = 100_000  # every cell is listed before the first one starts
 
@@ -12,14 +12,14 @@ def sorted_counts(name: str, values: Iterable[int], least: int = 1) -> list[int]
     """The distinct values of a list argument, such as `sizes`, in rising order."""
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise TypeError(f"{name} must be a list of whole numbers, got {values!r}")
-    distinct = sorted({whole_number(f"each of {name}", value, least) for value in values})
+    distinct = sorted({require_count(f"each of {name}", value, least) for value in values})
     if not distinct:
         raise ValueError(f"{name} is empty")
     return distinct
 
 
 def run_numbers(runs: int) -> range:
-    return range(whole_number("runs", runs, most=_MOST_RUNS))
+    return range(require_count("runs", runs, maximum=_MOST_RUNS))
 
 
 def size_cells(sizes: Iterable[int], runs: int) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from sizegen._checks import require_count
 from sizegen.experiments._results import folders
 from sizegen.experiments._results.folders import Cell, Record, cell_key, cell_of, describe
 from sizegen.experiments._results.result import Failure
@@ -19,7 +20,6 @@ from sizegen.experiments._runner import display, machine
 from sizegen.experiments._runner.execute import Outcome, execute
 from sizegen.experiments._runner.experiment import Context, Experiment, ResultType
 from sizegen.io._paths import user_path
-from sizegen.theory._checks import whole_number
 
 _WORKER_BYTES = 3e8  # a process that has imported torch
 
@@ -63,14 +63,14 @@ def run(
 
     A cell is a dict of JSON values, such as {"n": 256, "run": 0}. They start in the order given.
     """
-    context = Context(whole_number("seed", seed, least=0, most=math.inf), machine.parse_device(device))
+    context = Context(require_count("seed", seed, minimum=0, maximum=math.inf), machine.parse_device(device))
     folder = None if out is None else user_path("out", out)
     if scheduler == "":  # as from an unset shell variable
         raise ValueError("scheduler is empty; give an address, or leave it out")
     if workers is not None and scheduler is not None:
         raise ValueError("give workers or a scheduler, not both")
     if workers is not None:
-        workers = whole_number("workers", workers)
+        workers = require_count("workers", workers)
     wanted = {cell_key(cell): cell for cell in cells}
     settings = json.loads(json.dumps({**experiment.settings(), "device": context.device.type}))
     identity = {"experiment": experiment.result._name, "seed": context.seed, "settings": settings}

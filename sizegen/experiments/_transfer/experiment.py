@@ -7,13 +7,13 @@ from typing import Any, Unpack
 
 import torch
 
+from sizegen._checks import require_count
 from sizegen._ops import backends
 from sizegen.experiments._model.encodings import EDGE_BYTES, EDGE_WORK, NAMES, Encoding, checked_steps
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers
 from sizegen.experiments._runner.experiment import timed
 from sizegen.experiments._transfer import classifier, tasks
 from sizegen.experiments._transfer.result import TransferResult
-from sizegen.theory._checks import whole_number
 
 _TOKEN_BYTES = 1024  # activations and their gradients
 _TOKEN_WORK = 400.0  # the layers around attention, in pairs
@@ -54,7 +54,7 @@ def transfer(
         raise ValueError("steps applies only to the walk encoding")
     steps = Encoding.steps if steps is None else checked_steps(steps)
     cells = [{"rpe": name, "n": n, "run": i} for i in run_numbers(runs) for name in names for n in task.sizes]
-    return run(Transfer(task, steps, whole_number("train_steps", train_steps)), cells, **options)
+    return run(Transfer(task, steps, require_count("train_steps", train_steps)), cells, **options)
 
 
 @dataclass

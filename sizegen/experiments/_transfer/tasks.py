@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sizegen import domains, io
+from sizegen._checks import require_count
 from sizegen.domains import Domain, Tokens
 from sizegen.domains._base import digest
 from sizegen.domains._subgraphs import induced_subgraph, join_samples
@@ -17,7 +18,6 @@ from sizegen.experiments._runner import Context, sorted_counts
 from sizegen.io._edges import to_matrix
 from sizegen.io._paths import user_path
 from sizegen.io._tu import read_tu
-from sizegen.theory._checks import whole_number
 
 TRAINING_SAMPLES = 256
 BATCH = 64  # samples
@@ -103,7 +103,9 @@ class SampledTask(Task):
         self.encodings = tuple(e for e in classes[0].encodings if all(e in d.encodings for d in classes))
         self.sizes = sorted_counts("sizes", _DEFAULT_SIZES if sizes is None else sizes)
         count = _DEFAULT_TEST_SAMPLES if test_samples is None else test_samples
-        self.test_samples = whole_number("test_samples", count, least=len(classes), most=_MOST_TEST_SAMPLES)
+        self.test_samples = require_count(
+            "test_samples", count, minimum=len(classes), maximum=_MOST_TEST_SAMPLES
+        )
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -5,7 +5,7 @@ Pairs that must agree are merged, so two finite machines need steps only in prop
 
 from typing import Any, Literal, NamedTuple
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 from sizegen.theory.languages._limits import DEFAULT_LIMITS, Budget, LimitError, Limits
 from sizegen.theory.languages._machine import Machine
 from sizegen.theory.languages._read import AnyLanguage, machine_of
@@ -44,7 +44,7 @@ def compare(
     automata-lib; or a function from a word to a Boolean. With `empty_word=False`, that word does not count.
     """
     if max_length is not None:
-        whole_number("max_length", max_length, least=0)
+        require_count("max_length", max_length, minimum=0)
     budget = Budget(limits)
     try:
         machines = [machine_of(language, alphabet, budget) for language in (first, second)]

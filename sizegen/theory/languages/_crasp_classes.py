@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 from sizegen.theory.languages._compare import search
 from sizegen.theory.languages._dfa_class import Complexity
 from sizegen.theory.languages._limits import DEFAULT_LIMITS, Budget, LimitError, Limits
@@ -41,7 +41,7 @@ class _ThresholdClass(ABC):
         self, target: AnyLanguage, length: int, *, limits: Limits = DEFAULT_LIMITS
     ) -> Program | None:
         """A simplest member that agrees with `target` on all non-empty words up to `length`; None if none does."""
-        whole_number("length", length, least=0)
+        require_count("length", length, minimum=0)
         budget = Budget(limits)
         labels, members = machine_of(target, self.alphabet, budget), self._members(budget)
         while len(members):  # each word that refutes the simplest member rules out others too
@@ -75,7 +75,7 @@ class OneLayer(_ThresholdClass):
     alphabet: str = "ab"
 
     def __post_init__(self) -> None:
-        whole_number("precision", self.precision, most=48)
+        require_count("precision", self.precision, maximum=48)
         self._check_alphabet()
 
     def length_complexity(self, *, limits: Limits = DEFAULT_LIMITS) -> Complexity:
@@ -120,8 +120,8 @@ class TwoLayer(_ThresholdClass):
     alphabet: str = "ab"
 
     def __post_init__(self) -> None:
-        whole_number("precision", self.precision, least=2, most=16)
-        whole_number("heads", self.heads, most=8)
+        require_count("precision", self.precision, minimum=2, maximum=16)
+        require_count("heads", self.heads, maximum=8)
         self._check_alphabet()
 
     def length_complexity(self, *, limits: Limits = DEFAULT_LIMITS) -> Complexity:

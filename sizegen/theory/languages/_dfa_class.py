@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from automata.fa.dfa import DFA
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 from sizegen.theory.languages._limits import DEFAULT_LIMITS, Budget, LimitError, Limits
 from sizegen.theory.languages._machine import Table, check_alphabet, explore, refinements
 from sizegen.theory.languages._read import AnyLanguage, machine_of, minimal_dfa
@@ -69,7 +69,7 @@ class DFAs:
     def __post_init__(self) -> None:
         check_alphabet(self.alphabet)
         if self.states is not None:
-            whole_number("states", self.states)
+            require_count("states", self.states)
 
     def length_complexity(self, *, limits: Limits = DEFAULT_LIMITS) -> Complexity:
         """Computed from every automaton, not from the theorem. Too large a class is refused."""
@@ -93,7 +93,7 @@ class DFAs:
 
     def interpolate(self, target: AnyLanguage, length: int, *, limits: Limits = DEFAULT_LIMITS) -> DFA | None:
         """A smallest DFA that agrees with `target` on all words up to `length`; None if the class has none."""
-        whole_number("length", length, least=0)
+        require_count("length", length, minimum=0)
         budget = Budget(limits)
         table = explore(machine_of(target, self.alphabet, budget), self.alphabet, budget, length)
         partitions = list(refinements(table.successors, table.accepting, budget))

@@ -8,7 +8,7 @@ from typing import Any
 
 from lark import Token, Tree
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 from sizegen.theory.languages._formula import MAX_BITS
 from sizegen.theory.languages._parsing import Reader
 from sizegen.theory.languages._program import Program
@@ -23,7 +23,7 @@ Polynomial = dict[str, int]  # a monomial is its variables in sorted order: 3 x^
 
 def exponential_program(bits: int) -> Program:
     """`#a == 2^bits`: positive and of size `bits` + 4, yet no word shorter than 2^bits tells it from `false`."""
-    whole_number("bits", bits, least=0, most=MAX_BITS - 1)
+    require_count("bits", bits, minimum=0, maximum=MAX_BITS - 1)
     return Program(f"#a == {2**bits}")
 
 

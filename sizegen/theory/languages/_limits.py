@@ -3,8 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from sizegen._checks import require_positive
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count, require_positive
 
 
 class LimitError(RuntimeError):
@@ -20,7 +19,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         require_positive("the limit on seconds", self.seconds)
-        whole_number("the limit on states", self.states)
+        require_count("the limit on states", self.states)
 
 
 DEFAULT_LIMITS = Limits()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
+from sizegen._checks import require_count
 from sizegen._ops.attention import attention
-from sizegen.theory._checks import whole_number
 
 _LOGITS_AT_ONCE = 2**22
 
@@ -46,10 +46,10 @@ class LimitTransformer(nn.Module):
         super().__init__()
         sizes = {"vocabulary": vocabulary, "outputs": outputs, "layers": layers, "heads": heads}
         for name, size in {**sizes, "width": width, "period": period}.items():
-            whole_number(name, size)
-        whole_number("window", window, least=0)
+            require_count(name, size)
+        require_count("window", window, minimum=0)
         if precision is not None:
-            whole_number("precision", precision)
+            require_count("precision", precision)
         self.vocabulary, self.period, self.window, self.precision = vocabulary, period, window, precision
         self.embedding = nn.Parameter(torch.randn(vocabulary, width) / width**0.5)
         self.position = nn.Parameter(torch.randn(period, width) / width**0.5)

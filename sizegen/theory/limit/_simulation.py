@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count
 from sizegen.theory.limit._indices import attainable_logits, is_tie
 from sizegen.theory.limit._model import LimitTransformer
 
@@ -61,7 +61,7 @@ def keep_blocks(model: LimitTransformer, word: Tensor, length: int, *, seed: int
 
 
 def _checked(model: LimitTransformer, word: Tensor, length: int) -> np.ndarray:
-    whole_number("length", length, least=model.window + 2 * model.period)
+    require_count("length", length, minimum=model.window + 2 * model.period)
     if word.dim() != 1:
         raise ValueError(f"word must have shape (N,), not {tuple(word.shape)}")
     model._check(word)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from sizegen._checks import require_positive
-from sizegen.theory._checks import whole_number
+from sizegen._checks import require_count, require_positive
 from sizegen.theory.limit._model import LimitTransformer
 
 
@@ -55,8 +54,8 @@ class ModPTask(Task):
     residue: int = 1
 
     def __post_init__(self) -> None:
-        whole_number("period", self.period, most=256)
-        whole_number("residue", self.residue, least=0)
+        require_count("period", self.period, maximum=256)
+        require_count("residue", self.residue, minimum=0)
 
     def sample(self, batch: int, length: int, generator: Generator) -> Tensor:
         """Independent bits, with a uniform rate for each word and residue."""
@@ -80,9 +79,9 @@ class KGramTask(Task):
     vocabulary: int = 2
 
     def __post_init__(self) -> None:
-        whole_number("k", self.k, most=8)
-        whole_number("vocabulary", self.vocabulary, least=2)
-        whole_number("vocabulary ** k", self.vocabulary**self.k, most=256)
+        require_count("k", self.k, maximum=8)
+        require_count("vocabulary", self.vocabulary, minimum=2)
+        require_count("vocabulary ** k", self.vocabulary**self.k, maximum=256)
 
     def sample(self, batch: int, length: int, generator: Generator) -> Tensor:
         """Each word has its own Markov chain of order k, with rows uniform on the simplex."""

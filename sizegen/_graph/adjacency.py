@@ -1,5 +1,6 @@
 """A graph's compressed rows, and how they are built from checked edges, on the edges' own device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,23 @@ class Adjacency(NamedTuple):
         return self.out_starts.device
 
     def to(self, device: torch.device) -> "Adjacency":
-        moved = {id(tensor): tensor for tensor in self}
-        moved = {key: tensor.to(device) for key, tensor in moved.items()}
-        return Adjacency(*(moved[id(tensor)] for tensor in self))
+        return self._map(lambda tensor: tensor.to(device))
+
+    def trainable(self) -> "Adjacency":
+        """The same memory, in tensors that autograd may save though they were made in inference mode."""
+
+        # Not a copy: torch.load fills the storages of its older format only after it has unpickled everything.
+        def ordinary(tensor: Tensor) -> Tensor:
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.new_empty(0).set_(tensor.untyped_storage(), *layout)
+
+        with torch.inference_mode(False):
+            return self._map(lambda tensor: ordinary(tensor) if tensor.is_inference() else tensor)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Adjacency":
+        distinct = {id(tensor): tensor for tensor in self}
+        mapped = {key: function(tensor) for key, tensor in distinct.items()}
+        return Adjacency(*(mapped[id(tensor)] for tensor in self))
 
 
 def build_adjacency(edge_index: Tensor, num_nodes: int, weight: Tensor | None, directed: bool) -> Adjacency:
@@ -77,6 +92,21 @@ def transition_probabilities(starts: Tensor, weight: Tensor) -> Tensor:
 
     relative = weight / per_row(weight, "max")  # so that no sum overflows
     return relative.div_(per_row(relative, "sum"))
+
+
+def edges_from(adjacency: Adjacency, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """For each edge that leaves these nodes: its tail's place in `nodes`, and its own in `out_nodes`."""
+    first = adjacency.out_starts[nodes]
+    degree = adjacency.out_starts[nodes + 1] - first
+    place = torch.repeat_interleave(degree)
+    return place, (first - degree.cumsum(0) + degree)[place] + torch.arange(len(place), device=place.device)
+
+
+def repeated_edge(edge_index: Tensor) -> tuple[int, int] | None:
+    """An edge that is listed twice in the same direction, if there is one."""
+    keys = _sorted(_pack(edge_index[0], edge_index[1]))
+    repeats = keys[1:][keys[1:] == keys[:-1]]
+    return divmod(int(repeats[0]), 1 << 32) if len(repeats) else None
 
 
 def _pack(tails: Tensor, heads: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Checks of what users pass to `Graph`."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sizegen._graph.adjacency import repeated_edge
+
 MAX_NODES = 2**31 - 2**16  # kernels hold a node, rounded up to a whole tile, in an int32
+_BYTES_A_NODE = 24  # at the least, while a graph is built
+_ALWAYS_FITTING_NODES = 1 << 20  # asking for the machine's memory would slow small graphs
 
 
 def as_tensor(values: Any, device: torch.device | None) -> Tensor:
@@ -44,6 +49,12 @@ def count_nodes(ids: Tensor, name: str, num_nodes: int | None) -> int:
 
 
 def as_weights(values: Any, edge_index: Tensor) -> Tensor:
+    if isinstance(values, Tensor) and values.requires_grad and torch.is_grad_enabled():
+        warnings.warn(
+            "weight requires a gradient, but a Graph's weights get none; pass weight.detach(). To learn them, "
+            "write the encoding as a sizegen.rpe.Bias",
+            stacklevel=3,
+        )
     weight = as_tensor(values, edge_index.device)
     if weight.is_complex():
         raise TypeError(f"weight must be real, not {weight.dtype}")
@@ -62,6 +73,22 @@ def as_weights(values: Any, edge_index: Tensor) -> Tensor:
     return weight
 
 
+def warn_of_parallel_edges(edge_index: Tensor) -> None:
+    """For edges that carry a weight, which other libraries would add up."""
+    if edge := repeated_edge(edge_index):
+        warnings.warn(
+            f"parallel edges, such as {edge}, count as one edge, and their weights are not added. To add them, "
+            "pass their SciPy matrix to Graph.from_scipy, as networkx.to_scipy_sparse_array makes it",
+            stacklevel=3,
+        )
+
+
+def check_nodes_fit(num_nodes: int, device: torch.device) -> None:
+    advice = "Nodes are counted from 0 to the largest id, so renumber them if the ids have gaps"
+    if num_nodes > _ALWAYS_FITTING_NODES:
+        check_fits(num_nodes * _BYTES_A_NODE, device, f"a graph of {num_nodes:,} nodes", advice)
+
+
 def memory_of(device: torch.device) -> int:
     """All the bytes that this process could have there."""
     if device.type == "cuda":
@@ -73,9 +100,8 @@ def memory_of(device: torch.device) -> int:
         return memory
 
 
-def check_fits(size: float, device: torch.device, what: str, argument: str) -> None:
+def check_fits(size: float, device: torch.device, what: str, advice: str) -> None:
     if size > (memory := memory_of(device)):
         raise MemoryError(
-            f"{what} would take about {size / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB. Ask for "
-            f"row blocks, as in {argument}=torch.arange(start, stop); sizegen.attention does that by itself"
+            f"{what} would take about {size / 1e9:,.1f} GB, and {device} has {memory / 1e9:,.1f} GB. {advice}"
         )

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 
 class EdgeList(NamedTuple):
@@ -36,13 +38,24 @@ def read_networkx(graph: Any, weight: str | None) -> EdgeList:
 
 
 def read_pyg(data: Any, weight: str | None) -> EdgeList:
-    if getattr(data, "edge_index", None) is None:
-        raise TypeError(
-            f"expected a homogeneous PyG Data or Batch with an edge_index, not {type(data).__name__}"
-        )
+    if not hasattr(data, "edge_index"):
+        raise TypeError(f"expected a homogeneous PyG Data or Batch, not {type(data).__name__}")
+    edge_index = _no_edges(data) if data.edge_index is None else data.edge_index
     weights = None if weight is None else getattr(data, weight, None)
     if weights is None and weight not in (None, "edge_weight"):
         raise ValueError(f"the data has no attribute {weight!r} to take weights from")
     if weights is not None and weights.ndim == 2:
         weights = weights.squeeze(1)
-    return EdgeList(data.edge_index, data.num_nodes, weights, directed=True)
+    return EdgeList(edge_index, data.num_nodes, weights, directed=True)
+
+
+def _no_edges(data: Any) -> Tensor:
+    """An empty `edge_index`, on the device of the data's nodes."""
+    for name in ("adj", "adj_t"):
+        if getattr(data, name, None) is not None:
+            raise TypeError(
+                f"the data has its edges in {name}, but Graph reads only edge_index; set that too"
+            )
+    per_node = (getattr(data, name, None) for name in ("x", "pos", "batch"))
+    device = next((tensor.device for tensor in per_node if isinstance(tensor, Tensor)), None)
+    return torch.empty(2, 0, dtype=torch.int64, device=device)

@@ -1,6 +1,6 @@
 """Allocates results and calls the kernels in csrc/cpu/graph."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ _TILE = 64
 _CACHE_LINE = 64
 _FEWEST_PADDED_ROWS = 512
 _FEWEST_PADDED_BYTES = 1 << 24
+_ROWS_A_SAMPLED_ROW = 64
+_ROWS_A_FULL_ROW = 64  # that cost as much in `dense_walks` as one row that has filled in costs as a list
 
 
 def capped_hops(block: Block, cap: int) -> Tensor:
@@ -52,31 +54,49 @@ def tiled_walks(block: Block, steps: tuple[int, ...], bytes_per_pair: int) -> Ti
         starts = empty((len(steps), bands, -(-part.width // _TILE) + 1), torch.int64)
         # The pages past the last entry are never touched, and cost nothing.
         room = empty((len(steps) * rows * part.width * bytes_per_pair // 8, 2), torch.int32)
-        count = _job(part).tiled_walks(steps, places.numpy(), starts.numpy(), room.numpy())
+        words = room.numpy().reshape(-1).view(np.uint64)
+        count = _job(part).tiled_walks(steps, places.numpy(), starts.numpy(), words)
         return None if count < 0 else TiledWalks(places, starts, room[:count])
 
-    return None if _fails_on_a_sample(attempt, block) else attempt(block)
+    sample = _sample(block)
+    return None if sample and attempt(sample) is None else attempt(block)
 
 
-def sparse_walks(block: Block, k: int) -> SparseRows | None:
-    """Rows of P^k; None if `dense_walks` is faster."""
+def count_walks(block: Block, k: int, effort: float = 1.0) -> np.ndarray | None:
+    """The number of entries in each row of P^k; None if `dense_walks` is faster than `sparse_walks`.
 
-    def count(part: Block) -> np.ndarray | None:
-        counts = np.zeros(len(part.sources) + 1, np.int64)
-        return counts if _job(part).count_walks(k, counts[1:]) else None
+    With an `effort` of 1/10, None already if dense walks at ten times this speed would be faster.
+    """
 
-    if _fails_on_a_sample(count, block) or (counts := count(block)) is None:
+    def count(part: Block, effort: float, most_skipped: float) -> np.ndarray | None:
+        counts = np.empty(len(part.sources), np.int64)
+        return counts if _job(part).count_walks(k, effort, int(most_skipped), counts) else None
+
+    # A few rows that fill in, such as a hub's, must not make all the others dense.
+    share, sample = effort / _ROWS_A_FULL_ROW, _sample(block)
+    if sample and count(sample, effort, 1 + 2 * share * len(sample.sources)) is None:
         return None
-    starts = counts.cumsum()
+    counts = count(block, effort, share * len(block.sources))
+    if counts is not None and (skipped := counts < 0).any():
+        full_rows = block._replace(sources=block.sources[torch.from_numpy(skipped)])
+        counts[skipped] = count(full_rows, math.inf, 0)
+    return counts
+
+
+def sparse_walks(block: Block, k: int, counts: np.ndarray) -> SparseRows:
+    """Rows of P^k, whose entries `count_walks` has counted."""
+    starts = np.concatenate([[0], counts.cumsum()])
     entries = (int(starts[-1]),)
     rows = SparseRows(torch.from_numpy(starts), empty(entries, torch.int32), empty(entries, torch.float32))
     _job(block).sparse_walks(k, *(tensor.numpy() for tensor in rows))
     return rows
 
 
-def _fails_on_a_sample(attempt: Callable[[Block], object], block: Block) -> bool:
-    """This rules out most blocks that have filled in, at a small part of the cost."""
-    return len(block.sources) >= 128 and attempt(block._replace(sources=block.sources[::64].clone())) is None
+def _sample(block: Block) -> Block | None:
+    """Trying this first rules out most blocks that have filled in, at a small part of the cost."""
+    if len(block.sources) < 2 * _ROWS_A_SAMPLED_ROW:
+        return None
+    return block._replace(sources=block.sources[::_ROWS_A_SAMPLED_ROW].clone())
 
 
 def _job(block: Block) -> Any:

@@ -22,8 +22,8 @@ class Graph:
         edge_index: Integer (2, E), as a tensor, an array or lists: edge e runs from `edge_index[0, e]` to
             `edge_index[1, e]`.
         num_nodes: By default, the largest id plus one.
-        weight: (E,), finite and not negative; repeats of an edge must agree. Weights shape the random walk
-            and get no gradient. Distances count hops whatever the weights.
+        weight: (E,), finite and not negative; repeats of an edge must agree, and are not added. Weights shape
+            the random walk and get no gradient. Distances count hops whatever the weights.
         directed: If false, each edge also runs the other way.
     """
 
@@ -39,6 +39,7 @@ class Graph:
         if num_nodes is not None:
             num_nodes = require_count("num_nodes", num_nodes, 0, checks.MAX_NODES)
         num_nodes = checks.count_nodes(edges, "edge_index", num_nodes)
+        checks.check_nodes_fit(num_nodes, edges.device)
         weight = None if weight is None else checks.as_weights(weight, edges)
 
         with torch.inference_mode(False):  # a graph made for validation may be trained on later
@@ -48,6 +49,8 @@ class Graph:
         if not directed:
             loops = edges[0][edges[0] == edges[1]].unique()
             self._num_edges = (self._num_edges + len(loops)) // 2
+        if weight is not None and self._num_edges < edges.shape[1]:
+            checks.warn_of_parallel_edges(edges)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
@@ -57,7 +60,10 @@ class Graph:
     @classmethod
     def from_networkx(cls, graph: Any, *, weight: str | None = "weight") -> Self:
         """Node i is `list(graph)[i]`. An edge without the attribute named by `weight` weighs 1."""
-        return cls._from_edge_list(convert.read_networkx(graph, weight))
+        edges = convert.read_networkx(graph, weight)
+        if graph.is_multigraph() and edges.weight is None:  # the constructor warns of weighted ones
+            checks.warn_of_parallel_edges(torch.from_numpy(edges.edge_index))
+        return cls._from_edge_list(edges)
 
     @classmethod
     def from_pyg(cls, data: Any, *, weight: str | None = "edge_weight") -> Self:
@@ -132,7 +138,7 @@ class Graph:
         return {**vars(self), "_adjacency": self._adjacency._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _adjacency=Adjacency(**state["_adjacency"]))
+        vars(self).update(state, _adjacency=Adjacency(**state["_adjacency"]).trainable())
 
     def __repr__(self) -> str:
         return (

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sizegen._graph.adjacency import Adjacency, transition_probabilities
+from sizegen._graph.adjacency import Adjacency, edges_from, transition_probabilities
+
+_PRODUCT_ENTRIES_AN_EDGE = 8  # that cost about as much as following one edge from one source
 
 
 def walk_rows(adjacency: Adjacency, rows: range, steps: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -25,12 +27,20 @@ def walk_rows(adjacency: Adjacency, rows: range, steps: Sequence[int], dtype: to
 def hop_rows(adjacency: Adjacency, rows: range) -> Tensor:
     """The hops from each of `rows` to every node: int64 (len(rows), n), -1 where unreachable."""
     backward = _transposed(adjacency, torch.ones_like(adjacency.out_nodes).double())
-    frontier = _starting_points(adjacency, rows)
-    hops = torch.full_like(frontier, -1, dtype=torch.int64)
-    level = 0
-    while frontier.any():
-        hops.masked_fill_(frontier, level)
-        frontier = (backward @ frontier.double() > 0) & (hops < 0)
+    start = _starting_points(adjacency, rows)
+    hops = torch.full_like(start, -1, dtype=torch.int64)
+    node, row = start.nonzero(as_tuple=True)
+    degrees, level = adjacency.out_starts.diff(), 0
+    while len(node):
+        hops[node, row] = level
+        # A product costs as much as the whole result, which a deep graph could not afford at every level.
+        if _PRODUCT_ENTRIES_AN_EDGE * degrees[node].sum() > hops.numel():
+            node, row = ((backward @ (hops == level).double() > 0) & (hops < 0)).nonzero(as_tuple=True)
+        else:
+            place, edge = edges_from(adjacency, node)
+            pairs = adjacency.out_nodes[edge].long() * len(rows) + row[place]
+            pairs = pairs[hops.view(-1)[pairs] < 0].unique()
+            node, row = pairs // len(rows), pairs % len(rows)
         level += 1
     return hops.T
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sizegen._graph.adjacency import Adjacency
+from sizegen._graph.adjacency import Adjacency, edges_from
 from sizegen._graph.block import Block
 
 _MIN_ROWS = 1024  # fewer would not repay expanding P
@@ -38,10 +38,7 @@ def fill_walks(block: Block, steps: tuple[int, ...], scaled: bool, out: Tensor) 
 
 def _transition_rows(adjacency: Adjacency, nodes: Tensor) -> Tensor:
     """Those rows of P, dense."""
-    first = adjacency.out_starts[nodes]
-    degree = adjacency.out_starts[nodes + 1] - first
-    row = torch.repeat_interleave(degree)
-    edge = (first - degree.cumsum(0) + degree)[row] + torch.arange(len(row), device=row.device)
+    row, edge = edges_from(adjacency, nodes)
     rows = row.new_zeros((len(nodes), adjacency.num_nodes), dtype=torch.float64)
     rows[row, adjacency.out_nodes[edge]] = adjacency.out_probability[edge].double()
     return rows

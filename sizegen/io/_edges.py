@@ -1,5 +1,6 @@
 """From the edges of any format to a graph, with errors in the file's own node ids; and back to a matrix."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,14 @@ def build_graph(
         _check_weights(ends, weights, node_ids, directed)
         if zeros := int((weights == 0).sum()):
             notes.append(f"Kept {counted(zeros, 'edge')} of weight 0, for distances but not for walks.")
-    graph = Graph(
-        torch.from_numpy(ends),
-        len(node_ids),
-        weight=None if weights is None or (weights == 1).all() else torch.from_numpy(weights),
-        directed=directed,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "parallel edges")  # the notes tell of them
+        graph = Graph(
+            torch.from_numpy(ends),
+            len(node_ids),
+            weight=None if weights is None or (weights == 1).all() else torch.from_numpy(weights),
+            directed=directed,
+        )
     if repeats := ends.shape[1] - graph.num_edges:
         reversals = "" if directed else ", counting those listed both ways"
         notes.append(f"Dropped {counted(repeats, 'repeated edge')}{reversals}.")

@@ -1,10 +1,12 @@
 """Building graphs, and the errors for bad input."""
 
 import copy
+import io
 import pickle
 import pickletools
 import subprocess
 import sys
+import warnings
 
 import graph_cases as cases
 import networkx as nx
@@ -14,7 +16,8 @@ import scipy.sparse as sp
 import torch
 from scipy.sparse import csgraph
 
-from sizegen._graph import Graph
+import sizegen
+from sizegen._graph import Graph, checks
 from sizegen._graph.adjacency import Adjacency
 from sizegen._graph.panels import check_segments, hop_panel, walk_panel
 
@@ -43,6 +46,7 @@ def test_repeats_count_once_and_loops_are_kept(directed, edges, dtype, place):
     assert transition(graph) == [[0, 1, 0], [0.5, 0, 0.5], [0, 0, 1] if directed else [0, 0.5, 0.5]]
 
 
+@pytest.mark.filterwarnings("ignore:parallel edges")
 @pytest.mark.parametrize("name", cases.NAMES)
 def test_compressed_rows_and_components_equal_scipy(name, place):
     matrix = cases.case(name)
@@ -75,10 +79,10 @@ def test_a_graph_may_have_no_edges(n, device):
 
 
 def test_inputs_are_copied_and_left_alone():
-    edge_index, weight = torch.tensor([[0, 0], [2, 1]]), torch.tensor([3.0, 1.0], requires_grad=True)
+    edge_index, weight = torch.tensor([[0, 0], [2, 1]]), torch.tensor([3.0, 1.0], dtype=torch.float64)
     graph = Graph(edge_index, weight=weight, directed=True)
     assert edge_index.tolist() == [[0, 0], [2, 1]]
-    edge_index.zero_(), weight.detach().zero_()
+    edge_index.zero_(), weight.zero_()
     assert transition(graph)[0] == [0, 0.25, 0.75]
 
 
@@ -148,6 +152,12 @@ def test_results_that_cannot_fit_are_refused():
     assert len(star.walk_power(0).values()) == n
 
 
+def test_an_id_that_implies_too_many_nodes_is_refused(monkeypatch):
+    monkeypatch.setattr(checks, "memory_of", lambda device: 10**7)
+    with pytest.raises(MemoryError, match=r"a graph of 2,000,001 nodes.*renumber"):
+        Graph([[0], [2_000_000]])
+
+
 @pytest.mark.parametrize("edge", [(1, 4), (4, 1), (2, 3)])
 def test_an_edge_across_segments_is_named(edge, place):
     edge_index = torch.tensor([(0, 1), (1, 2), (3, 4), (4, 5), edge], device=place).T
@@ -168,6 +178,7 @@ def test_scipy_matrices_mean_their_values():
         Graph.from_scipy(np.eye(2))
 
 
+@pytest.mark.filterwarnings("ignore:parallel edges")
 @pytest.mark.parametrize("kind", [nx.Graph, nx.DiGraph, nx.MultiDiGraph])
 def test_networkx_graphs_keep_their_order_and_direction(kind):
     source = kind([("z", "a", {"weight": 3}), ("z", "m"), ("z", "m")])
@@ -189,6 +200,78 @@ def test_pyg_batches_keep_directions_and_weights():
     assert transition(graph)[4:6] == [[0, 0, 0, 0, 0, 0.25, 0.75, 0], [0] * 8]
     with pytest.raises(ValueError, match="no attribute 'cost'"):
         Graph.from_pyg(data, weight="cost")
+
+
+def test_pyg_data_may_have_no_edges(place):
+    pyg = pytest.importorskip("torch_geometric.data")
+    data = pyg.Data(x=torch.ones(3, 2)).to(place)
+    for given, nodes in [(data, 3), (pyg.Batch.from_data_list([data, data]), 6)]:
+        graph = Graph.from_pyg(given)
+        assert (graph.num_nodes, graph.num_edges, graph.device.type) == (nodes, 0, place)
+    model = sizegen.nn.Transformer(2, 4, 1, encodings=sizegen.nn.ShortestPath(4)).to(place)
+    torch.testing.assert_close(model(data)[0], model(data.x, graph=Graph([], 3).to(place)))
+
+
+def test_pyg_edges_that_cannot_be_read_are_not_taken_for_none():
+    pyg = pytest.importorskip("torch_geometric.data")
+    with pytest.raises(TypeError, match="edges in adj_t"):
+        Graph.from_pyg(pyg.Data(num_nodes=2, adj_t=torch.eye(2)))
+    with pytest.raises(TypeError, match="homogeneous PyG Data or Batch, not HeteroData"):
+        Graph.from_pyg(pyg.HeteroData({("a", "to", "a"): {"edge_index": torch.tensor([[0], [1]])}}))
+
+
+@pytest.mark.parametrize("weight", [1, 2])
+@pytest.mark.parametrize("kind", [nx.MultiDiGraph, nx.MultiGraph])
+def test_parallel_edges_count_once_with_a_warning(kind, weight):
+    source = kind([(tail, head, {"weight": weight}) for tail, head in [(0, 1), (0, 1), (0, 2)]])
+    with pytest.warns(UserWarning, match=r"parallel edges, such as \(0, 1\)") as caught:
+        assert transition(Graph.from_networkx(source))[0] == [0, 0.5, 0.5]
+    assert len(caught) == 1
+    summed = Graph.from_scipy(nx.to_scipy_sparse_array(source))  # as the warning advises
+    assert transition(summed)[0] == pytest.approx([0, 2 / 3, 1 / 3])
+
+
+def test_a_weight_that_wants_a_gradient_is_warned_of():
+    weight = torch.tensor([3.0, 1.0], requires_grad=True)
+    with pytest.warns(UserWarning, match="weights get none"):
+        assert transition(Graph([[0, 0], [1, 2]], weight=weight))[0] == [0, 0.75, 0.25]
+
+
+def test_nothing_is_said_where_nothing_is_lost():
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        Graph([[0, 1], [1, 0]], weight=torch.ones(2, requires_grad=True))
+        Graph([[0, 0], [1, 1]], directed=True)
+        Graph.from_networkx(nx.MultiDiGraph([(0, 1), (1, 0)]))
+
+
+def through_a_file(graph, **options):
+    torch.save(graph, file := io.BytesIO(), **options)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        copy.deepcopy,
+        lambda graph: pickle.loads(pickle.dumps(graph)),
+        through_a_file,
+        lambda graph: through_a_file(graph, _use_new_zipfile_serialization=False),
+        lambda graph: Graph.from_scipy(cases.path(9)),
+    ],
+    ids=["deepcopy", "pickle", "save", "older-save", "built"],
+)
+def test_a_graph_from_inference_mode_can_be_trained_on(carry):
+    graph, tokens = Graph.from_scipy(cases.path(9)), torch.randn(1, 9, 4)
+    with torch.inference_mode():
+        carried = carry(graph)
+
+    def gradient(graph):
+        table = torch.zeros(1, 4, requires_grad=True)
+        output = sizegen.attention(tokens, tokens, tokens, bias=sizegen.rpe.ShortestPath(graph, table))
+        return torch.autograd.grad(output.square().sum(), table)[0]
+
+    assert torch.equal(gradient(carried), gradient(graph))
+    assert carried._adjacency.in_nodes is carried._adjacency.out_nodes
 
 
 def through_a_worker(graph):

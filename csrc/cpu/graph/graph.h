@@ -8,6 +8,8 @@ namespace sizegen::graph {
 using Node = std::int32_t;
 using Index = std::int64_t;
 
+constexpr Index kMaxNodes = (Index{1} << 31) - (1 << 16);  // a node, rounded up to a whole tile, is still a Node
+
 // Compressed rows. Node u's neighbours are nodes[starts[u]] up to nodes[starts[u + 1]], rising.
 struct Edges {
   const Index* starts;

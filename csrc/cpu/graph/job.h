@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,10 @@
 #include "cpu/parallel.h"
 
 namespace sizegen::graph {
+
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
 
 struct Job {
   Graph graph;
@@ -21,6 +26,13 @@ struct Job {
   ThreadPool pool;
   SimdKernels simd;
   Memory& memory;
+
+  // Of the longest segment.
+  Index width() const {
+    Index longest = 0;
+    for (Index i = 0; i < segments; ++i) longest = std::max(longest, bounds[i + 1] - bounds[i]);
+    return longest;
+  }
 
   // A group ends with its segment, and before any row for which is_full(row, group).
   template <class IsFull>

@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -12,6 +13,21 @@
 #include "cpu/graph/graph.h"
 
 namespace sizegen::graph {
+
+// Reaches Python as a MemoryError. The message is held in place, since the heap may have no room for it.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(std::size_t bytes) {
+    std::snprintf(message_, sizeof message_,
+                  "the graph kernels ran out of memory, asking for %.3g GB; use fewer rows at a time or fewer threads",
+                  bytes / 1e9);
+  }
+
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  char message_[128];
+};
 
 // For as long as it lives, the large buffers that are freed serve the next ones. A buffer may outlive it.
 class Memory : public std::enable_shared_from_this<Memory> {
@@ -57,7 +73,7 @@ class Memory : public std::enable_shared_from_this<Memory> {
 
   static void* fresh(std::size_t bytes, std::size_t alignment) {
     if (void* data = std::aligned_alloc(alignment, bytes)) return data;
-    throw std::bad_alloc();
+    throw OutOfMemory(bytes);
   }
 
   std::mutex mutex_;

@@ -33,12 +33,13 @@ struct SparseStep {
   float* values;
   Node entries;
 
-  // Scratch that is all zero between steps: a bit a column, a flag for each line of those, a sum a column.
+  // Scratch. The first two are all zero between steps: a bit a column, and a flag for each line of those.
   std::uint64_t* marks;
   bool* marked_lines;
-  double* sums;
-  Node* ranks;  // one for each word of marks
-  Node* found;  // one for each column
+  Node* lines;   // one for each line of marks
+  Node* ranks;   // one for each word of marks
+  Node* found;   // one for each column
+  double* sums;  // one for each column
 };
 
 enum class StepResult { kCount, kColumns, kValues };  // each includes the ones before it

@@ -25,9 +25,10 @@ class RowStepper {
       : job_(job),
         marks_(Scratch<std::uint64_t>::zeros(job.memory, (widest + kLineColumns) / 64)),
         marked_lines_(Scratch<bool>::zeros(job.memory, widest / kLineColumns + 1)),
-        sums_(Scratch<double>::zeros(job.memory, widest)),
+        lines_(job.memory, widest / kLineColumns + 1),
         ranks_(job.memory, (widest + kLineColumns) / 64),
-        found_(job.memory, widest) {}
+        found_(job.memory, widest),
+        sums_(job.memory, widest) {}
 
   // The edges that the next step will follow.
   Index work(const SparseRow& row, const Group& group) const {
@@ -45,15 +46,15 @@ class RowStepper {
  private:
   SparseStep describe(const SparseRow& row, const Group& group) const {
     return {job_.graph.out, group.begin,  group.end - group.begin, row.columns.get(), row.values.get(),
-            row.size,       marks_.get(), marked_lines_.get(),     sums_.get(),       ranks_.get(),
-            found_.get()};
+            row.size,       marks_.get(), marked_lines_.get(),     lines_.get(),      ranks_.get(),
+            found_.get(),   sums_.get()};
   }
 
   const Job& job_;
   Scratch<std::uint64_t> marks_;
   Scratch<bool> marked_lines_;
+  Scratch<Node> lines_, ranks_, found_;
   Scratch<double> sums_;
-  Scratch<Node> ranks_, found_;
 };
 
 }  // namespace sizegen::graph

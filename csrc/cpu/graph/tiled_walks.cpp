@@ -256,7 +256,7 @@ class BandWorker {
     Index* starts = result.starts + number * result.band_stride;
     for (const BandEntries& slot : slots_) {
       slot.sort(powers_.scale(band), result.entries, tiling_.written.fetch_add(slot.size()), starts);
-      starts += result.slot_stride;
+      starts += result.bands * result.band_stride;
     }
   }
 
@@ -278,6 +278,7 @@ Index largest_degree(const Edges& edges, Node nodes) {
 Index tiled_walks(const Job& job, const Powers& powers, const TiledWalks& result) {
   // Like attention's tiles, bands start afresh in each segment.
   const std::vector<Group> bands = job.groups([](Index, const Group& band) { return band.count == kSide; });
+  require(Index(bands.size()) <= result.bands && tiles_of(job.width()) < result.band_stride, "starts is too small");
   Tiling tiling{job, powers, result, bands.data(), largest_degree(job.graph.in, job.graph.size), result.capacity};
   job.for_each_group(bands, [&](Node widest) { return BandWorker(tiling, widest); });
   return tiling.allowance < 0 ? -1 : tiling.written.load();

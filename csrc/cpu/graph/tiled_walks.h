@@ -9,8 +9,8 @@ namespace sizegen::graph {
 struct TiledWalks {
   Index* places;
   Index* starts;
-  Index slot_stride, band_stride;  // of starts
-  std::uint64_t* entries;          // a cell in the low half, and a float32 in the high one
+  Index bands, band_stride;  // starts is (steps, bands, band_stride)
+  std::uint64_t* entries;    // a cell in the low half, and a float32 in the high one
   Index capacity;
 };
 

@@ -12,21 +12,28 @@ constexpr int kSparseGroup = 8;
 struct CountWorker {
   const Job& job;
   Index k;
+  double effort;
   Index* counts;
-  std::atomic<bool>& abandoned;
+  std::atomic<Index>& skips_left;
   RowStepper stepper;
   SparseRow row;
 
   void run(const Group& group, Interrupt& interrupt) {
-    for (int i = 0; i < group.count; ++i) {
+    for (int i = 0; i < group.count && skips_left >= 0; ++i) {
       row.start_at(group.sources[i] - group.begin);
-      for (Index step = 1; step <= k; ++step) {
-        if (stepper.work(row, group) > most_sparse_work(job.graph, group)) abandoned = true;
-        if (abandoned || interrupt.stopped()) return;
-        stepper.step(row, group, step == k ? StepResult::kCount : StepResult::kColumns);
-      }
-      counts[group.first_row + i] = row.size;
+      const bool counted = walk(group, interrupt);
+      counts[group.first_row + i] = counted ? row.size : -1;
+      if (!counted) --skips_left;
     }
+  }
+
+  bool walk(const Group& group, Interrupt& interrupt) {
+    const double most_work = effort * most_sparse_work(job.graph, group);
+    for (Index left = k; left > 0 && row.size; --left) {
+      if (stepper.work(row, group) > most_work || skips_left < 0 || interrupt.stopped()) return false;
+      stepper.step(row, group, left == 1 ? StepResult::kCount : StepResult::kColumns);
+    }
+    return true;
   }
 };
 
@@ -41,12 +48,14 @@ struct SparseWorker {
   void run(const Group& group, Interrupt& interrupt) {
     for (int i = 0; i < group.count; ++i) {
       row.start_at(group.sources[i] - group.begin);
-      for (Index step = 1; step <= k; ++step) {
+      for (Index left = k; left > 0 && row.size; --left) {
         if (interrupt.stopped()) return;
         stepper.step(row, group, StepResult::kValues);
       }
-      std::copy_n(row.columns.get(), row.size, columns + starts[group.first_row + i]);
-      std::copy_n(row.values.get(), row.size, values + starts[group.first_row + i]);
+      const Index* const start = starts + group.first_row + i;
+      require(start[1] - start[0] == row.size, "starts must follow the counts of the rows");
+      std::copy_n(row.columns.get(), row.size, columns + *start);
+      std::copy_n(row.values.get(), row.size, values + *start);
     }
   }
 };
@@ -142,12 +151,12 @@ class DenseWorker {
 
 }  // namespace
 
-bool count_walks(const Job& job, Index k, Index* counts) {
-  std::atomic<bool> abandoned{false};
+bool count_walks(const Job& job, Index k, double effort, Index most_skipped, Index* counts) {
+  std::atomic<Index> skips_left{most_skipped};
   job.for_each_group(kSparseGroup, [&](Node widest) {
-    return CountWorker{job, k, counts, abandoned, RowStepper(job, widest), SparseRow(job.memory, widest)};
+    return CountWorker{job, k, effort, counts, skips_left, RowStepper(job, widest), SparseRow(job.memory, widest)};
   });
-  return !abandoned;
+  return skips_left >= 0;
 }
 
 void sparse_walks(const Job& job, Index k, const Index* starts, Node* columns, float* values) {

@@ -37,10 +37,11 @@ inline Index most_sparse_work(const Graph& graph, const Group& group) {
   return 4 * lane_step_cost(graph, group) / kWalkLanes;
 }
 
-// Writes the number of entries in each row of P^k. Returns false, early, if dense_walks would be faster.
-bool count_walks(const Job& job, Index k, Index* counts);
+// Writes the number of entries in each row of P^k, or -1 for a row that is skipped, as one of its steps would
+// follow more than `effort` times most_sparse_work edges. Returns false, early, once more than `most_skipped` are.
+bool count_walks(const Job& job, Index k, double effort, Index most_skipped, Index* counts);
 
-// Writes each row of P^k from starts[row] on, in rising columns.
+// Writes each row of P^k from starts[row] to starts[row + 1], in rising columns.
 void sparse_walks(const Job& job, Index k, const Index* starts, Node* columns, float* values);
 
 // Writes out[slot * slot_stride + column * column_stride + row].

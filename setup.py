@@ -23,11 +23,22 @@ if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c -mbmi -mbmi2"
     INSTRUCTION_SETS["avx512"] = INSTRUCTION_SETS["avx2"] + " -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 
-# Machine code for Ampere and Hopper, and PTX that the driver compiles for anything later.
-CUDA_TARGETS = "-gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90]"
 NVCC = shutil.which("nvcc") or shutil.which(
     "nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"
 )
+
+
+def cuda_targets() -> str:
+    """Machine code for Ampere, and for Hopper and Blackwell if this nvcc knows them.
+
+    All of it is made from one PTX, which the tests simulate, and which the driver compiles for other chips.
+    """
+    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True, check=False).stdout
+    later = [chip for chip in ("sm_90", "sm_100", "sm_120") if chip in known.split()]
+    return f"-arch=compute_80 -code={','.join(['compute_80', 'sm_80', *later])}"
+
+
+CUDA_TARGETS = cuda_targets() if NVCC else ""
 
 
 def native_module(name: str, folder: str, *, optional: bool = False) -> Extension:

@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from sizegen import _native, rpe
-from sizegen._graph import Graph
+from sizegen._graph import Graph, cuda
 from sizegen._ops import backends
 from sizegen._ops.attention import attention
 from sizegen.experiments._runner import machine
@@ -80,11 +80,18 @@ def diagnose() -> Diagnosis:
         if error is not None:
             found.errors[name] = error
     for name in ("cpu", "cuda"):
-        reason = _native.why_missing(f"_graph_{name}")
-        if reason is None and name == "cuda" and not found.gpus:
-            reason = "torch sees no CUDA device"
+        reason = _why_no_graph_kernels(name)
         found.graph_kernels[name], _ = state(reason, functools.partial(_graph_error, name))
     return found
+
+
+def _why_no_graph_kernels(device: str) -> str | None:
+    if device == "cpu":
+        return _native.why_missing("_graph_cpu")
+    if not torch.cuda.is_available():
+        return _native.why_missing("_graph_cuda") or "torch sees no CUDA device"
+    reason = cuda.why_unavailable(torch.device(device))
+    return reason and f"{reason}. Graphs on a GPU use the CPU kernels, which is slower"
 
 
 def _attention_error(backend: str, device: torch.device) -> float:

@@ -48,7 +48,7 @@ struct Search {
   int slabs;
   int max_planes;
 
-  int* deepest;          // the last level that found anything
+  int* deepest;          // the last level that was asked whether it found anything, and did
   int* activity;         // [level % 4][slab]: how many of the sampled nodes found anything
   std::uint8_t* alarms;  // [level % 2][slab][node]: the level, modulo 256, at which to wake
   Bits* frontiers;       // [level % 2][slab][node][chunk]. Stale bits are harmless: they have been passed on.
@@ -91,7 +91,7 @@ struct Search {
       Node targets[4];
       for (int i = 0; i < 4; ++i) targets[i] = out.nodes[smaller(edge + i, end - 1)] - begin;
       for (int i = 0; i < 4; ++i)
-        if (edge + i < end && is_within(targets[i], nodes)) alarm[targets[i]] = std::uint8_t(level);
+        if (edge + i < end && is_within(targets[i], nodes)) store_relaxed(alarm + targets[i], std::uint8_t(level));
     }
   }
 
@@ -125,7 +125,7 @@ struct AdvanceLevel {
   Graph graph;
   Search search;
   int level;
-  bool is_last;
+  bool is_last, is_asked;
 
   SIZEGEN_ANYWHERE void operator()(Index x, Index slab) const {
     const int shift = search.slab_shift, chunk = int(slab << shift) + (x & ((1 << shift) - 1));
@@ -160,7 +160,7 @@ struct AdvanceLevel {
     search.frontier(level, chunk)[Index{node} << shift] = found;
     if (!all_stay_awake) search.wake_neighbours(graph.out, node, chunk, level + 1);
     if (chunk == slab << shift && node % Search::kSampleStride == 0) fetch_add(search.activity_at(level, slab), 1);
-    if (*search.deepest != level) *search.deepest = level;  // every writer agrees
+    if (is_asked) store_relaxed(search.deepest, level);
   }
 };
 
@@ -253,7 +253,7 @@ void find_hops(const Runner& runner, const Job& job, const Search& search, int u
     if (std::min(level, search.cap) >> planes)
       runner.zero(search.planes + planes++ * search.plane_size(), search.plane_size() * sizeof(Bits));
     runner.threads(Index{search.nodes} << search.slab_shift, search.slabs,
-                   AdvanceLevel{job.graph, search, level, level == last_level});
+                   AdvanceLevel{job.graph, search, level, level == last_level, worth_a_wait(level + 1)});
   }
   runner.threads(WriteHops<Hops>::grid_width(job.width), (job.group_count + 3) / 4,
                  WriteHops<Hops>{job, search, planes, unreachable, out, stride});

@@ -1,7 +1,7 @@
 // The inputs that the graph kernels share.
 #pragma once
 
-#include "cuda/runners.cuh"
+#include "cuda/anywhere.cuh"
 
 namespace sizegen::cuda {
 

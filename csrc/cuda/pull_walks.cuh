@@ -2,6 +2,8 @@
 // costs one cache line and no scatter. A thread owns four rows of one column and sums them in a fixed order.
 #pragma once
 
+#include <utility>
+
 #include "cuda/push_walks.cuh"
 
 namespace sizegen::cuda {

@@ -2,68 +2,18 @@
 //
 //   runner.threads(width, height, kernel)          calls kernel(x, y) for independent threads
 //   runner.teams(count, size, bytes, kernel)       calls kernel(team) for thread blocks with shared memory
-//
-// Within a team, each(phase) calls phase(thread) for every thread and then waits for them all. Code outside
-// a phase is run by every thread alike: it may read shared memory that the next phase does not write.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#define SIZEGEN_ANYWHERE __host__ __device__ __forceinline__
-#ifdef __CUDA_ARCH__
-#define SIZEGEN_UNROLL _Pragma("unroll")
-#else
-#define SIZEGEN_UNROLL
-#endif
+#include "cuda/anywhere.cuh"
 
 namespace sizegen::cuda {
-
-using Index = std::int64_t;
-
-template <class T>
-SIZEGEN_ANYWHERE T fetch_add(T* address, T value) {
-#ifdef __CUDA_ARCH__
-  return atomicAdd(address, value);
-#else
-  return (*address += value) - value;
-#endif
-}
-
-SIZEGEN_ANYWHERE void set_bits(unsigned* address, unsigned bits) {
-#ifdef __CUDA_ARCH__
-  atomicOr(address, bits);
-#else
-  *address |= bits;
-#endif
-}
-
-template <class T>
-SIZEGEN_ANYWHERE T smaller(T a, T b) {
-  return a < b ? a : b;
-}
-
-struct Team {
-  int index, count;  // of this team, and of all
-  int size;
-  void* shared;
-
-  template <class Phase>
-  SIZEGEN_ANYWHERE void each(Phase phase) const {
-#ifdef __CUDA_ARCH__
-    phase(static_cast<int>(threadIdx.x));
-    __syncthreads();
-#else
-    for (int thread = size - 1; thread >= 0; --thread) phase(thread);
-#endif
-  }
-};
 
 constexpr int kBlockSize = 256;
 constexpr int kMaxTeamSize = 512;

@@ -1,6 +1,6 @@
 """Allocates results and scratch memory, and calls the kernels in csrc/cuda on torch's current stream.
 
-Given CPU tensors, the same kernels run on the host, slowly. That is how they are tested without a GPU.
+Given CPU tensors, the same kernels run on the host, slowly. Tests use that on graphs too large to simulate.
 """
 
 import functools
@@ -27,11 +27,44 @@ _MAX_PUSHED_FILL = 1 / 8
 _MIN_PRODUCT_DENSITY = 1 / 4
 _PROBED_ROWS = 16
 _MAX_PUSHED_STEPS = 256  # one launch takes them all, and cannot be interrupted
+_OLD_DRIVER = (
+    "cudaErrorInsufficientDriver",
+    "cudaErrorCallRequiresNewerDriver",
+    "cudaErrorUnsupportedPtxVersion",
+)
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    """Why these kernels cannot run on a GPU, and the way out. None if they can."""
+    if torch.version.hip:
+        return "the graph kernels are written for NVIDIA's GPUs, and this torch is built for ROCm"
+    if reason := _native.why_missing("_graph_cuda"):
+        return reason
+    with _stream_on(device) as stream:
+        failure = stream and _module().probe(stream[0])
+    if not failure:
+        return None
+    error, words = failure
+    built = "CUDA {}.{}".format(*_module().CUDA_VERSION)
+    if error in _OLD_DRIVER:
+        return (
+            f"sizegen was built with {built}, which is too new for the NVIDIA driver ({words}); update the "
+            "driver, or reinstall sizegen with an nvcc no newer than the CUDA version that nvidia-smi shows"
+        )
+    if error == "cudaErrorNoKernelImageForDevice":
+        return (
+            f"sizegen has no machine code for {device} ({words}); the graph kernels need a GPU of compute "
+            "capability 8.0 or later"
+        )
+    return (
+        f"{built} cannot load the graph kernels on {device} ({words}); check the NVIDIA driver, or "
+        "reinstall sizegen with the nvcc of torch's own CUDA version"
+    )
 
 
 def capped_hops(block: Block, cap: int) -> Tensor:
     """min(distance, cap), and cap + 1 where unreachable: (rows, width), bytes if they hold that."""
-    panel = _panel(1, block, torch.uint8 if cap <= MAX_BYTE_HOPS else torch.int32)[0]
+    panel = empty_panel(1, block, torch.uint8 if cap <= MAX_BYTE_HOPS else torch.int32)[0]
     _find_hops(block, cap, cap + 1, panel)
     return panel
 
@@ -47,11 +80,11 @@ def distances(block: Block) -> Tensor:
 
 def dense_walks(block: Block, steps: tuple[int, ...], scaled: bool) -> Tensor:
     """float32 (steps, rows, width) of P^k, times the segment's size if `scaled`."""
-    panel = _panel(len(steps), block, torch.float32)
+    panel = empty_panel(len(steps), block, torch.float32)
     if max(steps) > 1 and products.density(block) >= _MIN_PRODUCT_DENSITY:
         products.fill_walks(block, steps, scaled, panel)
         return panel
-    with _stream_of(block) as stream:
+    with _stream_on(block.adjacency.device) as stream:
         _Walks(block, stream, panel.nbytes).fill(steps, scaled, panel)
     for slot, step in enumerate(steps):
         if steps.index(step) != slot:
@@ -59,11 +92,17 @@ def dense_walks(block: Block, steps: tuple[int, ...], scaled: bool) -> Tensor:
     return panel
 
 
+def empty_panel(depth: int, block: Block, dtype: torch.dtype) -> Tensor:
+    """(depth, rows, width), with aligned rows."""
+    padded = -(-block.width // _ALIGNMENT) * _ALIGNMENT
+    return block.sources.new_empty((depth, len(block.sources), padded), dtype=dtype)[..., : block.width]
+
+
 def _find_hops(block: Block, cap: int, unreachable: int, out: Tensor) -> None:
     begin, end = int(block.bounds[0]), int(block.bounds[-1])
     most_rows = int(np.diff(_row_bounds(block)).max())
     search = functools.partial(_module().Search, begin, end - begin, block.width, most_rows, cap)
-    with _stream_of(block) as stream:
+    with _stream_on(block.adjacency.device) as stream:
         groups = _upload(_groups(block), block)
         scratch = out.new_empty(search().bytes, dtype=torch.uint8)
         result = out.data_ptr(), out.element_size(), out.stride(0)
@@ -125,13 +164,12 @@ def _module() -> ModuleType:
 
 
 @contextmanager
-def _stream_of(block: Block) -> Iterator[_Stream]:
-    device = block.adjacency.device
+def _stream_on(device: torch.device) -> Iterator[_Stream]:
     if device.type == "cpu":
         yield None
     else:
         with torch.cuda.device(device):
-            yield device.index, torch.cuda.current_stream().cuda_stream
+            yield torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
 
 
 def _job(block: Block, groups: Tensor) -> Any:
@@ -169,9 +207,3 @@ def _upload(table: np.ndarray, block: Block) -> Tensor:
     return (
         tensor.pin_memory().to(block.sources.device, non_blocking=True) if block.sources.is_cuda else tensor
     )
-
-
-def _panel(depth: int, block: Block, dtype: torch.dtype) -> Tensor:
-    """(depth, rows, width), with aligned rows."""
-    padded = -(-block.width // _ALIGNMENT) * _ALIGNMENT
-    return block.sources.new_empty((depth, len(block.sources), padded), dtype=dtype)[..., : block.width]

@@ -11,5 +11,5 @@ def device(request, monkeypatch):
         return request.param
     if reason := _native.why_missing("_graph_cuda"):
         pytest.skip(reason)
-    monkeypatch.setitem(devices.KERNELS, "cpu", cuda)
+    monkeypatch.setitem(devices.KERNELS, "cpu", lambda _: cuda)
     return "cpu"

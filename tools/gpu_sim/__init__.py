@@ -1,6 +1,7 @@
-"""Runs Triton kernels without a GPU, by interpreting their PTX, and checks their machine code."""
+"""Runs GPU kernels without a GPU, by interpreting their PTX, and checks their machine code."""
 
 from gpu_sim.driver import Finding, UnsupportedPTX, compiled, findings, install, notes
+from gpu_sim.library import why_unavailable
 from gpu_sim.ptxas_bugs import Hazard, hazards
 from gpu_sim.sass import MainLoop, main_loop
 
@@ -15,4 +16,5 @@ __all__ = [
     "install",
     "main_loop",
     "notes",
+    "why_unavailable",
 ]

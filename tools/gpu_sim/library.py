@@ -27,7 +27,7 @@ if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
     _FLAGS += ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     if folder := os.environ.get("GPU_SIM_CACHE"):
         return Path(folder).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpu_sim"
@@ -40,7 +40,7 @@ def build() -> Path:
     key = repr(
         (command, platform.machine(), platform.libc_ver(), [file.read_bytes() for file in units + headers])
     )
-    path = _cache() / hashlib.sha256(key.encode()).hexdigest()[:16] / _NAME
+    path = cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:16] / _NAME
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -59,12 +59,23 @@ def build() -> Path:
     return path
 
 
+def why_unavailable() -> str | None:
+    """Why this process cannot use the simulator, or None. Triton opens whichever driver was loaded first."""
+    torch.cuda.is_available()  # loads NVIDIA's, if torch is ever going to
+    try:
+        loaded = ctypes.CDLL(_NAME, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    if hasattr(loaded, "sim_configure"):
+        return None
+    return "this process has loaded NVIDIA's driver, which gpu_sim cannot replace"
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
+    if reason := why_unavailable():
+        raise RuntimeError(reason)
     library = ctypes.CDLL(str(build()))
-    # Triton opens the driver by name, and gets whichever was loaded first.
-    if not hasattr(ctypes.CDLL(_NAME), "sim_configure"):
-        raise RuntimeError("this process has already loaded NVIDIA's driver, which gpu_sim cannot replace")
     library.sim_add_region.argtypes = [ctypes.c_uint64, ctypes.c_uint64, ctypes.c_int]
     library.sim_take_reports.restype = library.sim_take_unsupported.restype = ctypes.c_char_p
     return library

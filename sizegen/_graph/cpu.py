@@ -17,6 +17,7 @@ _FEWEST_PADDED_ROWS = 512
 _FEWEST_PADDED_BYTES = 1 << 24
 _ROWS_A_SAMPLED_ROW = 64
 _ROWS_A_FULL_ROW = 64  # that cost as much in `dense_walks` as one row that has filled in costs as a list
+_FEW_PAIRS = 1 << 26  # so few are quickly made dense
 
 
 def capped_hops(block: Block, cap: int) -> Tensor:
@@ -73,7 +74,8 @@ def count_walks(block: Block, k: int, effort: float = 1.0) -> np.ndarray | None:
         return counts if _job(part).count_walks(k, effort, int(most_skipped), counts) else None
 
     # A few rows that fill in, such as a hub's, must not make all the others dense.
-    share, sample = effort / _ROWS_A_FULL_ROW, _sample(block)
+    share = effort / _ROWS_A_FULL_ROW if len(block.sources) * block.width > _FEW_PAIRS else 0
+    sample = _sample(block)
     if sample and count(sample, effort, 1 + 2 * share * len(sample.sources)) is None:
         return None
     counts = count(block, effort, share * len(block.sources))

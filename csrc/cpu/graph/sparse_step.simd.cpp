@@ -62,6 +62,7 @@ Node list_marked_lines(const SparseStep& step, Index edges) {
     if (marked[line]) lines[count++] = line;
     marked[line] = false;
   });
+  if (count < 2) return count;
   // Not std::sort, whose copy for this instruction set the linker could give to other files.
   std::qsort(lines, count, sizeof(Node),
              [](const void* a, const void* b) { return *static_cast<const Node*>(a) - *static_cast<const Node*>(b); });

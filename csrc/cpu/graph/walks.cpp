@@ -9,6 +9,20 @@ namespace {
 
 constexpr int kSparseGroup = 8;
 
+// Polling reads the clock, which takes longer than a step of a short row.
+class RarePolls {
+ public:
+  bool stopped(const SparseRow& row, Interrupt& interrupt) {
+    if ((entries_ += row.size) < kEntriesBetweenPolls) return false;
+    entries_ = 0;
+    return interrupt.stopped();
+  }
+
+ private:
+  static constexpr Index kEntriesBetweenPolls = 256;
+  Index entries_ = 0;
+};
+
 struct CountWorker {
   const Job& job;
   Index k;
@@ -17,6 +31,7 @@ struct CountWorker {
   std::atomic<Index>& skips_left;
   RowStepper stepper;
   SparseRow row;
+  RarePolls polls{};
 
   void run(const Group& group, Interrupt& interrupt) {
     for (int i = 0; i < group.count && skips_left >= 0; ++i) {
@@ -30,7 +45,7 @@ struct CountWorker {
   bool walk(const Group& group, Interrupt& interrupt) {
     const double most_work = effort * most_sparse_work(job.graph, group);
     for (Index left = k; left > 0 && row.size; --left) {
-      if (stepper.work(row, group) > most_work || skips_left < 0 || interrupt.stopped()) return false;
+      if (stepper.work(row, group) > most_work || skips_left < 0 || polls.stopped(row, interrupt)) return false;
       stepper.step(row, group, left == 1 ? StepResult::kCount : StepResult::kColumns);
     }
     return true;
@@ -44,12 +59,13 @@ struct SparseWorker {
   float* values;
   RowStepper stepper;
   SparseRow row;
+  RarePolls polls{};
 
   void run(const Group& group, Interrupt& interrupt) {
     for (int i = 0; i < group.count; ++i) {
       row.start_at(group.sources[i] - group.begin);
       for (Index left = k; left > 0 && row.size; --left) {
-        if (interrupt.stopped()) return;
+        if (polls.stopped(row, interrupt)) return;
         stepper.step(row, group, StepResult::kValues);
       }
       const Index* const start = starts + group.first_row + i;

@@ -37,6 +37,10 @@ class Tokens:
         parts = {name: part.to(device) for name, part in vars(self).items() if part is not None}
         return dataclasses.replace(self, **parts)
 
+    def _walk_limit(self, steps: int) -> Tensor | None:
+        """The limit of n P^steps at these tokens, `(n, n)`, if they are the rule of a graphon."""
+        return None
+
 
 class Domain(ABC):
     """A probability space of tokens. A subclass sets `name` and `num_features`, and defines `sample`.

@@ -6,6 +6,7 @@ so it never visits all n^2 pairs of a sparse graph.
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,19 @@ class GraphonRule(Tokens):
     """A rule's nodes have no graph, but the `(n, n)` values of W."""
 
     affinity: Tensor
+
+    def _walk_limit(self, steps: int) -> Tensor:
+        return _composed_kernel(self, steps)
+
+
+@functools.lru_cache(maxsize=2)  # an ascent asks for the same one at every step
+def _composed_kernel(rule: GraphonRule, steps: int) -> Tensor:
+    """The `steps`-fold composition of K(x, y) = W(x, y) / the integral of W(x, z) dz."""
+    assert rule.weights is not None
+    affinity, masses = rule.affinity.double(), rule.weights.double()
+    degrees = (affinity @ masses)[:, None]
+    kernel = affinity / degrees.where(degrees > 0, 1)
+    return ((kernel * masses).matrix_power(steps - 1) @ kernel).float()
 
 
 class Graphon(Domain):

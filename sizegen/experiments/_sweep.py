@@ -10,9 +10,10 @@ from torch import Tensor
 
 from sizegen import domains
 from sizegen._checks import require_positive
+from sizegen.experiments._model import rpe_choices
 from sizegen.experiments._model.comparison import Comparison
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference, distance
+from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
 from sizegen.experiments._runner import Cell, Context, RunOptions, machine, run, size_cells
@@ -53,7 +54,7 @@ def sweep(
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     domain = domains.load(source)
-    encoding = Encoding.choose(domain, rpe, steps)
+    encoding = rpe_choices.choose(domain, rpe, steps)
     reference = Reference.choose(domain, encoding, reference_size)
     if sizes is None:
         sizes = _default_sizes(encoding, reference, machine.parse_device(options.get("device", "cpu")))

@@ -14,8 +14,8 @@ from scipy.spatial.distance import cdist
 from sizegen import domains
 from sizegen._checks import require_count
 from sizegen.domains import Cube
+from sizegen.experiments._model import rpe_choices
 from sizegen.experiments._model.ascent import Ascent
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.convergence import COARSE_REFERENCE
@@ -84,7 +84,7 @@ def vary(
         raise ValueError("values is empty")
     ascent, cases = Ascent(cap, restarts, ascent_steps), {}
     domain = Cube() if cube else domains.load("torus" if source is None else source)
-    encoding = Encoding.choose(domain, rpe, steps)
+    encoding = rpe_choices.choose(domain, rpe, steps)
     for value in distinct:
         own = cube(value) if cube else domain
         reference = Reference.choose(own, encoding, rule_size=RULE_SIZE)

@@ -10,9 +10,9 @@ import torch
 
 from sizegen import domains
 from sizegen._checks import require_count
+from sizegen.experiments._model import rpe_choices
 from sizegen.experiments._model.ascent import Ascent
 from sizegen.experiments._model.comparison import Comparison
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference, distance
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
@@ -87,7 +87,7 @@ def worst_case(
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     domain = domains.load(source)
-    encoding = Encoding.choose(domain, rpe, steps)
+    encoding = rpe_choices.choose(domain, rpe, steps)
     reference = Reference.choose(domain, encoding, reference_size, RULE_SIZE)
     if sizes is None:
         sizes = [n for n in _DEFAULT_SIZES if reference.kind != "sample" or 4 * n <= max(reference.size, 128)]

@@ -8,8 +8,8 @@ import torch
 from sizegen import domains
 from sizegen._ops.attention import attention
 from sizegen.domains import BlockModel, Sphere, Tokens
-from sizegen.experiments._model.encodings import Encoding, walk_limit
 from sizegen.experiments._model.reference import Reference, distance
+from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._model.transformer import CappedTransformer
 from sizegen.experiments._runner.experiment import Context
 
@@ -17,9 +17,7 @@ CONTEXT = Context(0, torch.device("cpu"))
 
 
 def build(domain, rpe, seed=0, **options):
-    return CappedTransformer(
-        domain.num_features, Encoding(rpe), torch.Generator().manual_seed(seed), **options
-    )
+    return CappedTransformer(domain.num_features, named(rpe), torch.Generator().manual_seed(seed), **options)
 
 
 @pytest.mark.parametrize("kappa", [0.5, 4.0])
@@ -40,13 +38,13 @@ def test_attention_on_the_interval(beta):
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 6])
 def test_walk_limits(steps):
-    assert torch.allclose(walk_limit(domains.load("constant").quadrature(64), steps), torch.tensor(1.0))
+    assert torch.allclose(domains.load("constant").quadrature(64)._walk_limit(steps), torch.tensor(1.0))
     signs = torch.tensor([[1.0, -1], [-1, 1]])
     blocks = BlockModel(0.2 * (1 + 0.6 * signs.numpy())).quadrature(64)
-    assert torch.allclose(walk_limit(blocks, steps), 1 + 0.6**steps * signs)
+    assert torch.allclose(blocks._walk_limit(steps), 1 + 0.6**steps * signs)
     # W = x y has K(x, y) = 2 y, which composes to itself. It is not symmetric, so a transpose would show.
     product = domains.Graphon(lambda x, y: x * y).quadrature(64)
-    assert torch.allclose(walk_limit(product, steps), 2 * product.points.T, atol=1e-5)
+    assert torch.allclose(product._walk_limit(steps), 2 * product.points.T, atol=1e-5)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -82,7 +80,7 @@ def test_permuting_tokens_or_splitting_one_changes_nothing():
 )
 def test_the_encoding_changes_the_continuous_output(source, rpe):
     domain = domains.load(source)
-    reference = Reference.choose(domain, Encoding(rpe), rule_size=2048)
+    reference = Reference.choose(domain, named(rpe), rule_size=2048)
     with_encoding, own_error = reference.evaluate(build(domain, rpe), CONTEXT)
     without, _ = reference.evaluate(build(domain, "none"), CONTEXT)
     assert distance(with_encoding, without) > max(10 * own_error, 1e-5)
@@ -131,4 +129,4 @@ def test_ascent_raises_the_gap_and_keeps_norms_at_the_cap(source, rpe):
     ],
 )
 def test_bound_exponents(source, alpha, rpe, expected):
-    assert Encoding(rpe).bound_exponent(domains.load(source, alpha=alpha)) == pytest.approx(expected)
+    assert named(rpe).bound_exponent(domains.load(source, alpha=alpha)) == pytest.approx(expected)

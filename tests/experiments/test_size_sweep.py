@@ -10,8 +10,8 @@ from scipy import stats
 from sizegen import domains
 from sizegen._graph import Graph
 from sizegen.experiments import load, plot, sweep
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._model.transformer import CappedTransformer
 from sizegen.experiments._runner.experiment import Context
 from sizegen.experiments._sweep import _default_sizes
@@ -113,8 +113,8 @@ def test_the_figure_has_log_axes_and_both_guides():
     ],
 )
 def test_default_sizes(source, rpe, device, largest):
-    reference = Reference.choose(domains.load(source), Encoding(rpe))
-    sizes = _default_sizes(Encoding(rpe), reference, torch.device(device))
+    reference = Reference.choose(domains.load(source), named(rpe))
+    sizes = _default_sizes(named(rpe), reference, torch.device(device))
     assert (sizes[0], sizes[-1]) == (256, largest)
 
 
@@ -201,7 +201,7 @@ def test_a_cuda_sweep_converges_and_repeats(make, rpe):
 def test_a_cuda_sample_stays_there_and_gives_the_cpu_output(source, rpe):
     domain = domains.load(source, alpha=None if source == "sphere" else 0.7)
     tokens = domain.sample(600, Context(0, torch.device("cuda")).generator())
-    model = CappedTransformer(domain.num_features, Encoding(rpe), torch.Generator().manual_seed(0))
+    model = CappedTransformer(domain.num_features, named(rpe), torch.Generator().manual_seed(0))
     expected = model(tokens.to("cpu"))
     assert tokens.features.is_cuda and (tokens.graph is None or tokens.graph.device.type == "cuda")
     assert torch.allclose(model.cuda()(tokens).cpu(), expected, atol=1e-5)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sizegen import domains
 from sizegen.domains._subgraphs import join_samples
 from sizegen.experiments import transfer
-from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._runner import display
 from sizegen.experiments._runner.experiment import Context
 from sizegen.experiments._transfer import tasks
@@ -45,7 +45,7 @@ def write_tu(folder, sizes, labels, marked=True):
 @pytest.mark.parametrize("rpe", ["none", "walk", "shortest-path"])
 def test_a_ragged_batch_gives_each_graph_its_own_output(rpe):
     torch.manual_seed(0)
-    model, generator = Classifier(2, 3, Encoding(rpe)), torch.Generator().manual_seed(0)
+    model, generator = Classifier(2, 3, named(rpe)), torch.Generator().manual_seed(0)
     samples = [domains.load("blocks").sample(n, generator) for n in (9, 1, 30)]
     together = model(tasks.Batch(join_samples(samples), torch.tensor([0, 9, 10, 40]), None))
     alone = [model(tasks.Batch(tokens, torch.tensor([0, len(tokens)]), None)) for tokens in samples]

@@ -10,8 +10,8 @@ from scipy import stats
 from sizegen import domains
 from sizegen.experiments import sweep, vary, worst_case
 from sizegen.experiments._model.ascent import Ascent
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._model.transformer import CappedTransformer
 from sizegen.experiments._runner.execute import repeatable_gradients
 from sizegen.experiments._runner.experiment import Context
@@ -23,7 +23,7 @@ QUICK = {"runs": 1, "ascent_steps": 3}
 
 
 def case(source, rpe, cap=1.0, steps=30, depth=1):
-    domain, encoding = domains.load(source), Encoding(rpe)
+    domain, encoding = domains.load(source), named(rpe)
     reference = Reference.choose(domain, encoding, rule_size=256)
     return WorstCase(reference, encoding, "auto", Ascent(cap, 3, steps), depth)
 
@@ -34,7 +34,7 @@ def case(source, rpe, cap=1.0, steps=30, depth=1):
     [("torus", "distance"), ("torus", "none"), ("smooth", "walk"), ("blocks", "shortest-path")],
 )
 def test_copies_are_independent_models(source, rpe, depth):
-    domain, encoding, generator = domains.load(source), Encoding(rpe), torch.Generator().manual_seed(0)
+    domain, encoding, generator = domains.load(source), named(rpe), torch.Generator().manual_seed(0)
     together = CappedTransformer(domain.num_features, encoding, generator, cap=2, depth=depth, copies=3)
     alone = CappedTransformer(domain.num_features, encoding, generator, cap=2, depth=depth)
     for tokens in [domain.sample(40, generator)] + [domain.quadrature(64)] * encoding.has_limit:

@@ -18,8 +18,8 @@ from sizegen._graph import Graph
 from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
 from sizegen.domains._base import digest
 from sizegen.experiments._audit.result import AuditResult
-from sizegen.experiments._model.encodings import EDGE_BYTES
 from sizegen.experiments._model.reference import distance
+from sizegen.experiments._model.rpe_choices import EDGE_BYTES
 from sizegen.experiments._runner import (
     Cell,
     Context,

@@ -7,8 +7,8 @@ import torch
 
 from sizegen._ops import backends
 from sizegen.domains import Domain
-from sizegen.experiments._model.encodings import Encoding
 from sizegen.experiments._model.reference import Reference
+from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult
 from sizegen.experiments._runner import Context, Experiment

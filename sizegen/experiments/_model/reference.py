@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sizegen._checks import require_count
 from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
-from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._runner.experiment import Context
 
 RULE_SIZE = 16_384

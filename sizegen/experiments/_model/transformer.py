@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sizegen._ops.attention import attention
 from sizegen.domains import Tokens
-from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.rpe_choices import Encoding
 
 WIDTH = 16
 
@@ -61,7 +61,7 @@ class CappedTransformer(nn.Module):
             attend = functools.partial(
                 attention,
                 scale=1.0,
-                bias=self.encoding.bias(tokens, parameters),
+                bias=self.encoding.bias(tokens, torch.atleast_2d(parameters)),
                 weights=tokens.weights,
                 pool="mean" if depth == len(self.biases) else None,
                 backend=self.backend,

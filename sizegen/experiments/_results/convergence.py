@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sizegen.experiments._model.rpe_choices import Encoding, named
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.curves import Curve
 from sizegen.experiments._results.fits import Interval
@@ -52,6 +53,10 @@ class ConvergenceResult(CurveResult):
 
     _quantity = "error"
 
+    @property
+    def _encoding(self) -> Encoding:
+        return named(self.settings["rpe"], self.settings.get("steps"))
+
     def _summarise(self) -> dict[str, Any]:
         reference_errors = self._by("n", "reference_error")[self.sizes[-1]]
         summary = {
@@ -97,12 +102,9 @@ class ConvergenceResult(CurveResult):
         axes.legend()
 
     def _title(self) -> str:
-        settings, domain = self.settings, self.settings["domain"]
-        encoding = {"none": "no", "walk": f"{settings.get('steps')}-step walk"}.get(
-            settings["rpe"], settings["rpe"]
-        )
+        domain = self.settings["domain"]
         sparsity = [f"alpha = {domain['alpha']:g}"] if "alpha" in domain else []
-        return ", ".join([domain["name"], *sparsity, f"{encoding} encoding"])
+        return ", ".join([domain["name"], *sparsity, self._encoding.title])
 
     def _warnings(self, summary: dict[str, Any]) -> list[str]:
         warnings = self._curve.warnings()
@@ -116,7 +118,7 @@ class ConvergenceResult(CurveResult):
                 "the reference is too coarse for the largest sizes, and may flatten the slope"
                 + ("; raise --reference-size" if sampled else "")
             )
-        if self.settings["rpe"] == "shortest-path" and sampled:
+        if not self._encoding.has_limit and sampled:
             warnings.append(
                 "shortest paths have no pointwise limit, so the reference is only a larger sample"
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sizegen._graph import Graph
 from sizegen.domains import Graphon, Tokens
-from sizegen.experiments._model.encodings import FARTHEST_HOP
+from sizegen.experiments._model.rpe_choices import FARTHEST_HOP
 from sizegen.io._edges import to_matrix
 from sizegen.rpe import Bias, LowRank
 

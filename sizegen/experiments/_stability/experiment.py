@@ -11,7 +11,7 @@ import torch
 from sizegen import domains
 from sizegen.domains import Domain, Graphon, Tokens
 from sizegen.domains._subgraphs import induced_subgraph
-from sizegen.experiments._model.encodings import Encoding, checked_steps
+from sizegen.experiments._model.rpe_choices import Walk, named
 from sizegen.experiments._runner import (
     Cell,
     Context,
@@ -88,7 +88,7 @@ def stability(
             raise ValueError(f"alpha must lie in [0, 1], got {alpha}")
     lengths: list[Any] = [None]
     if encoder == "walk":
-        lengths = [checked_steps(k) for k in _several("steps", Encoding.steps if steps is None else steps)]
+        lengths = [Walk().steps] if steps is None else [Walk(k).steps for k in _several("steps", steps)]
     experiment = Stability(domain, encoder, limit, machine.parse_device(options.get("device", "cpu")))
     chosen = sorted_counts("sizes", _DEFAULT_SIZES if sizes is None else sizes, least=2)
     most = biases.LARGEST_RESISTANCE // experiment.growth
@@ -149,7 +149,7 @@ class Stability(Experiment[StabilityResult]):
             target = self._limit(domain, tokens, steps)
         else:
             target, tokens = self._encode(tokens, steps), _leading(domain, tokens, n, generator)
-        rho = Encoding("walk", steps).stability(domain) if self.encoder == "walk" else None
+        rho = Walk(steps).stability(domain) if self.encoder == "walk" else None
         return compare(self._encode(tokens, steps), target, n) | {"predicted_rho": rho}
 
     def _domain(self, cell: Cell) -> Domain:
@@ -160,7 +160,7 @@ class Stability(Experiment[StabilityResult]):
             return self.encoder(tokens)
         if self.encoder in ("none", "distance"):
             zeros = tokens.features.new_zeros(len(tokens), 1)
-            return Encoding(self.encoder).bias(tokens, zeros.new_ones(1)) or LowRank(zeros, zeros)
+            return named(self.encoder).bias(tokens, zeros.new_ones(1, 1)) or LowRank(zeros, zeros)
         assert tokens.graph is not None
         if self.encoder == "walk":
             return biases.Walks(tokens.graph, steps)
@@ -181,11 +181,11 @@ class Stability(Experiment[StabilityResult]):
     def memory(self, cell: Cell) -> float:
         n = self.growth * cell["n"]
         dense = 40 * n * n if self.encoder == "resistance" else 0  # five float64 matrices
-        return Encoding("walk").memory(self._domain(cell), n) + dense
+        return Walk().memory(self._domain(cell), n) + dense
 
     def work(self, cell: Cell) -> float:
         n = self.growth * cell["n"]
-        return Encoding("walk", cell["steps"] or 1).work(self._domain(cell), n) + 50.0 * cell["n"] ** 2
+        return Walk(cell["steps"] or 1).work(self._domain(cell), n) + 50.0 * cell["n"] ** 2
 
 
 def _leading(domain: Domain, tokens: Tokens, n: int, generator: torch.Generator) -> Tokens:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sizegen.experiments._model.encodings import FARTHEST_HOP
+from sizegen.experiments._model.rpe_choices import FARTHEST_HOP
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.curves import SLOWEST_FALL, Curve, listed
 from sizegen.experiments._results.fits import Interval

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sizegen._ops.attention import attention
-from sizegen.experiments._model.encodings import Encoding
+from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._runner.execute import repeatable_gradients
 from sizegen.experiments._transfer.tasks import Batch
 
@@ -35,7 +35,7 @@ class Classifier(nn.Module):
         features = batch.tokens.features
         query, key, value = self.project(features)[None].chunk(3, -1)
         attended = attention(
-            query, key, value, bias=self.encoding.bias(batch.tokens, self.bias), ptr=batch.ptr
+            query, key, value, bias=self.encoding.bias(batch.tokens, self.bias[None]), ptr=batch.ptr
         )
         hidden = functional.gelu(self.hidden(torch.cat([features, attended[0]], -1)))
         return self.output(torch.segment_reduce(hidden, "mean", offsets=batch.ptr))

@@ -9,7 +9,7 @@ import torch
 
 from sizegen._checks import require_count
 from sizegen._ops import backends
-from sizegen.experiments._model.encodings import EDGE_BYTES, EDGE_WORK, NAMES, Encoding, checked_steps
+from sizegen.experiments._model.rpe_choices import CHOICES, EDGE_BYTES, EDGE_WORK, Walk, named
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers
 from sizegen.experiments._runner.experiment import timed
 from sizegen.experiments._transfer import classifier, tasks
@@ -46,13 +46,13 @@ def transfer(
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     task = tasks.load(source, sizes, test_samples)
-    offered = [name for name in NAMES if name in task.encodings]
+    offered = [name for name in CHOICES if name in task.encodings]
     names = offered if rpe is None else [rpe] if isinstance(rpe, str) else list(rpe)
     if not names or not set(names) <= set(offered):
         raise ValueError(f"rpe must be among {', '.join(offered)} for this task, got {rpe!r}")
-    if steps is not None and "walk" not in names:
+    if steps is not None and Walk.name not in names:
         raise ValueError("steps applies only to the walk encoding")
-    steps = Encoding.steps if steps is None else checked_steps(steps)
+    steps = Walk(steps).steps
     cells = [{"rpe": name, "n": n, "run": i} for i in run_numbers(runs) for name in names for n in task.sizes]
     return run(Transfer(task, steps, require_count("train_steps", train_steps)), cells, **options)
 
@@ -98,7 +98,7 @@ class Transfer(Experiment[TransferResult]):
 
     def _new_model(self, rpe: str, context: Context) -> classifier.Classifier:
         task = self.task
-        return classifier.Classifier(task.num_features, task.num_classes, Encoding(rpe, self.steps)).to(
+        return classifier.Classifier(task.num_features, task.num_classes, named(rpe, self.steps)).to(
             context.device
         )
 

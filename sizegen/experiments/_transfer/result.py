@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sizegen.experiments._model.encodings import NAMES
+from sizegen.experiments._model.rpe_choices import CHOICES
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.folders import Record
 from sizegen.experiments._results.result import Report, Result
@@ -76,7 +76,7 @@ class TransferResult(Result, name="transfer"):
 
     @property
     def _encodings(self) -> list[str]:
-        return [name for name in NAMES if any(record["rpe"] == name for record in self.records)]
+        return [name for name in CHOICES if any(record["rpe"] == name for record in self.records)]
 
     def _models(self) -> dict[tuple[str, int], dict[int, Record]]:
         models: dict[tuple[str, int], dict[int, Record]] = {}

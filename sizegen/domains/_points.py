@@ -32,14 +32,13 @@ class MeshSurface(Domain):
             raise ValueError(f"faces must be integers of shape (F, 3), got {faces.dtype} {faces.shape}")
         if faces.min() < 0 or faces.max() >= len(vertices):
             raise ValueError(f"faces must index the {len(vertices)} vertices")
-        corners = vertices[faces]
+        corners = _near_one(vertices[faces]) if normalise else _within_float32(name, vertices[faces])
         areas = _areas(corners)
         if not areas.any():
             raise ValueError(f"{name}: the surface has no area")
         corners, areas = corners[areas > 0], areas[areas > 0]
         if normalise:
-            corners -= np.average(corners.mean(1), axis=0, weights=areas)
-            corners /= np.linalg.norm(corners, axis=-1).max()
+            corners = _in_unit_ball(corners, np.average(corners.mean(1), axis=0, weights=areas))
         self.name, self._corners, self._areas, self._normalised = name, corners, areas, normalise
         self._digest = digest(vertices, faces.astype(np.int64))
 
@@ -71,11 +70,18 @@ class PointSet(Domain):
         points = _coordinates("points", points)
         if (points == points[0]).all():
             raise ValueError(f"{name}: all points coincide")
-        centred = points - points.mean(0)
         self.name = name
         self.num_features = points.shape[1] + 1
         self.dimension = dimension or points.shape[1]
-        self._points = centred / np.linalg.norm(centred, axis=1).max() if normalise else points.copy()
+        if normalise:
+            scaled = _near_one(points)
+            if (scaled == scaled[0]).all():
+                raise ValueError(
+                    f"{name}: the points coincide beside their distance from the origin; centre them"
+                )
+            self._points = _in_unit_ball(scaled, scaled.mean(0))
+        else:
+            self._points = _within_float32(name, points).copy()
         self._normalised = normalise
         self._digest = digest(points)
 
@@ -105,6 +111,28 @@ def _coordinates(argument: str, values: ArrayLike) -> np.ndarray:
     if not np.isfinite(array).all():
         raise ValueError(f"{argument} must be finite")
     return array
+
+
+def _near_one(values: np.ndarray) -> np.ndarray:
+    """Scaled by a power of two, which is exact, so that their squares neither overflow nor vanish."""
+    return np.ldexp(values, -np.frexp(np.abs(values).max())[1])
+
+
+def _in_unit_ball(points: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    rows = points.reshape(-1, len(centre))
+    # The rounding of a large constant coordinate's mean could outweigh all the others.
+    centred = _near_one(points - centre.clip(rows.min(0), rows.max(0)))
+    return centred / np.linalg.norm(centred, axis=-1).max()
+
+
+def _within_float32(name: str, points: np.ndarray) -> np.ndarray:
+    """Tokens are float32, so coordinates that are kept as they are must survive that."""
+    limits, rows = np.finfo(np.float32), points.reshape(-1, points.shape[-1])
+    if np.abs(rows).max() > limits.max:
+        raise ValueError(f"{name}: the coordinates overflow float32; rescale them")
+    if np.ptp(rows.astype(np.float32).astype(np.float64), axis=0).max() < limits.tiny:
+        raise ValueError(f"{name}: all points coincide in float32; centre and rescale them")
+    return points
 
 
 def _areas(corners: np.ndarray) -> np.ndarray:

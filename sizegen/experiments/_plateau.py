@@ -13,7 +13,16 @@ from sizegen._checks import require_count
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells, sorted_counts
+from sizegen.experiments._runner import (
+    Cause,
+    Cell,
+    Context,
+    Experiment,
+    RunOptions,
+    run,
+    size_cells,
+    sorted_counts,
+)
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
 from sizegen.theory.limit._tasks import Task
 
@@ -186,6 +195,11 @@ class Plateau(Experiment[PlateauResult]):
     def memory(self, cell: Cell) -> float:
         heads = cell["difficulty"] if self.task == "kgram" else 1
         return _BATCH * (2 * cell["n"] + self.test_lengths[-1]) * (1000 + 300 * heads)
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        if self.test_lengths[-1] > 2 * cell["n"]:
+            return Cause(f"test_length = {self.test_lengths[-1]}", "use a smaller one (--test-length)")
+        return super().memory_cause(cell)
 
 
 def _loss(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -13,7 +13,16 @@ from sizegen._checks import require_count, require_positive
 from sizegen._ops.attention import attention
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers, sorted_counts
+from sizegen.experiments._runner import (
+    Cause,
+    Cell,
+    Context,
+    Experiment,
+    RunOptions,
+    run,
+    run_numbers,
+    sorted_counts,
+)
 from sizegen.experiments._runner.experiment import timed
 from sizegen.rpe import Distance
 from sizegen.theory.rank import rademacher_bounds
@@ -23,6 +32,7 @@ if TYPE_CHECKING:
 
 _WIDTH, _HIDDEN = 8, 4
 _HELD_OUT = 16384
+_SIZES, _LENGTHS = (64, 256, 1024, 4096), (4, 16, 64)
 _AXES = {"rank": "query-key rank", "samples": "training sequences", "length": "sequence length"}
 _CURVES = {"bound": "bound", "rademacher": "Rademacher estimate", "gap": "generalisation gap"}
 
@@ -108,8 +118,8 @@ def rank(
         raise ValueError(f"sequences take the rpe 'none' or 'distance', not {rpe!r}")
     grid = [
         sorted_counts("ranks", (1, 2, 8) if ranks is None else ranks),
-        sorted_counts("sizes", (64, 256, 1024, 4096) if sizes is None else sizes),
-        sorted_counts("lengths", (4, 16, 64) if lengths is None else lengths),
+        sorted_counts("sizes", _SIZES if sizes is None else sizes),
+        sorted_counts("lengths", _LENGTHS if lengths is None else lengths),
     ]
     if grid[0][-1] > _WIDTH:
         raise ValueError(f"a rank must be at most the width, {_WIDTH}, got {grid[0][-1]}")
@@ -220,6 +230,11 @@ class Rank(Experiment[RankResult]):
 
     def memory(self, cell: Cell) -> float:
         return (cell["samples"] + _HELD_OUT) * cell["length"] * _WIDTH * 4 * 8
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        if cell["length"] / _LENGTHS[-1] > cell["samples"] / _SIZES[-1]:
+            return Cause(f"length = {cell['length']}", "use smaller lengths (--lengths)")
+        return Cause(f"samples = {cell['samples']}", "use smaller sizes (--sizes)")
 
     def work(self, cell: Cell) -> float:
         sequences = 6 * self.train_steps * cell["samples"] + 2 * _HELD_OUT

@@ -14,7 +14,7 @@ from sizegen.experiments._model import rpe_choices
 from sizegen.experiments._model.comparison import Comparison
 from sizegen.experiments._model.reference import Reference, distance
 from sizegen.experiments._model.rpe_choices import Encoding
-from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
+from sizegen.experiments._model.transformer import WIDTH, CappedTransformer, require_visible_output
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
 from sizegen.experiments._runner import Cell, Context, RunOptions, machine, run, size_cells
 
@@ -78,10 +78,12 @@ def _default_sizes(encoding: Encoding, reference: Reference, device: torch.devic
 @dataclass
 class Sweep(Comparison):
     result = SweepResult
-    to_save_memory = "use smaller sizes, a smaller reference, or sparser graphs"
 
     cap: float
     _limit: tuple[Tensor, float] | None = None  # the reference's output and error, once computed
+
+    def __post_init__(self) -> None:
+        require_visible_output(self.cap)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"cap": self.cap}

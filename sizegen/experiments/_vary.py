@@ -21,7 +21,7 @@ from sizegen.experiments._results import figures
 from sizegen.experiments._results.convergence import COARSE_REFERENCE
 from sizegen.experiments._results.curves import Curve, listed
 from sizegen.experiments._results.result import Report, Result
-from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, size_cells
+from sizegen.experiments._runner import Cause, Cell, Context, Experiment, RunOptions, run, size_cells
 from sizegen.experiments._worst_case import ASCENT_STEPS, RESTARTS, RULE_SIZE, WorstCase, ascent_warnings
 
 if TYPE_CHECKING:
@@ -248,6 +248,9 @@ class Vary(Experiment[VaryResult]):
 
     def memory(self, cell: Cell) -> float:
         return self.cases[cell["value"]].memory(cell)
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        return self.cases[cell["value"]].memory_cause(cell)
 
     def work(self, cell: Cell) -> float:
         return self.cases[cell["value"]].work(cell)

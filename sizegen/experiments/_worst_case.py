@@ -14,10 +14,10 @@ from sizegen.experiments._model import rpe_choices
 from sizegen.experiments._model.ascent import Ascent
 from sizegen.experiments._model.comparison import Comparison
 from sizegen.experiments._model.reference import Reference, distance
-from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
+from sizegen.experiments._model.transformer import WIDTH, CappedTransformer, require_visible_output
 from sizegen.experiments._results.convergence import ConvergenceResult, CurveResult
 from sizegen.experiments._results.folders import Record
-from sizegen.experiments._runner import Cell, Context, RunOptions, run, size_cells
+from sizegen.experiments._runner import Cause, Cell, Context, RunOptions, run, size_cells
 from sizegen.experiments._runner.execute import repeatable_gradients
 
 RESTARTS, ASCENT_STEPS = 3, 30
@@ -98,7 +98,6 @@ def worst_case(
 @dataclass
 class WorstCase(Comparison):
     result = WorstCaseResult
-    to_save_memory = "use smaller sizes, a smaller reference, fewer restarts, or sparser graphs"
 
     ascent: Ascent
     depth: int
@@ -108,6 +107,7 @@ class WorstCase(Comparison):
             require_count("depth", self.depth, maximum=_DEEPEST),
             self.reference.kept(),
         )
+        require_visible_output(self.ascent.cap, self.depth)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | self.ascent.settings() | {"depth": self.depth}
@@ -145,6 +145,11 @@ class WorstCase(Comparison):
         encodings = self.encoding.memory(self.domain, cell["n"]) + self.reference.memory(self.encoding)
         layers = self.depth * (self.ascent.restarts + 2)
         return encodings + _TOKEN_BYTES * layers * (cell["n"] + self.reference.size)
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        if self.ascent.restarts / RESTARTS > max(cell["n"], self.reference.size, RULE_SIZE) / RULE_SIZE:
+            return Cause(f"restarts = {self.ascent.restarts}", "use fewer restarts")
+        return super().memory_cause(cell)
 
     def work(self, cell: Cell) -> float:
         reference = self.reference

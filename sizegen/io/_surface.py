@@ -1,5 +1,6 @@
 """From vertices and polygons to a checked mesh of distinct triangles."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -63,16 +64,21 @@ def _build_mesh(
     if split := sum(len(group) for group in polygons if group.shape[1] > 3):
         notes.append(f"Split {counted(split, 'polygon')} into triangles.")
 
+    # Tiny coordinates are scaled up by a power of two, which is exact, so that their products do not vanish.
+    exponent = min(int(np.frexp(np.abs(vertices).max())[1]), 0)
+    scaled = np.ldexp(vertices, -exponent)
     with np.errstate(over="ignore", invalid="ignore"):
-        listed = np.concatenate([triangulate(vertices, group.astype(np.int64)) for group in polygons])
+        listed = np.concatenate([triangulate(scaled, group.astype(np.int64)) for group in polygons])
         faces = listed[first_of_each(vertices, listed)]
-        a, b, c = (vertices[corner] for corner in faces.T)
+        a, b, c = (scaled[corner] for corner in faces.T)
         areas = np.linalg.norm(np.cross(b - a, c - a), axis=1) / 2
-    area = float(areas.sum())
+    area = math.ldexp(areas.sum(), 2 * exponent)
     if not np.isfinite(area):
         raise ValueError("the coordinates are so large that the area overflows; rescale them")
-    if area == 0:
+    if not areas.any():
         raise ValueError("every face has zero area; pass --kind points to read the vertices")
+    if area == 0:
+        raise ValueError("the coordinates are so small that the area underflows; rescale them")
 
     if repeats := len(listed) - len(faces):
         notes.append(f"Dropped {counted(repeats, 'repeated triangle')}.")

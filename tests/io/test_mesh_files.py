@@ -173,6 +173,7 @@ def test_face_indices_must_be_in_range(save, refusal, name, write, index):
         ("m.off", off().replace("5 2 0", "5 1 0"), "header is wrong"),
         ("m.off", off(faces=[(0, 0, 1)]), "zero area"),
         ("m.off", off(np.multiply(VERTICES, 1e200).tolist()), "overflows"),
+        ("m.off", off(np.multiply(VERTICES, 1e-200).tolist()), "underflows"),
         ("m.ply", ply().replace("float z", "float w"), "x, y and z"),
         ("m.ply", binary_ply() + b"more", "4 bytes more"),
     ],
@@ -189,3 +190,8 @@ def test_vertices_as_points(save, refusal, name, write):
     bare = save(name, write(faces=[]))
     assert np.array_equal(io.read(bare).points, VERTICES)
     assert "no faces" in refusal(bare, kind="mesh")
+
+
+def test_a_tiny_mesh_has_its_true_area(save):
+    mesh = io.read(save("m.off", off(np.multiply(VERTICES, 1e-100).tolist())))
+    assert mesh.area / 1e-200 == pytest.approx(1.5)

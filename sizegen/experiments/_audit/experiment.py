@@ -21,6 +21,7 @@ from sizegen.experiments._audit.result import AuditResult
 from sizegen.experiments._model.reference import distance
 from sizegen.experiments._model.rpe_choices import EDGE_BYTES
 from sizegen.experiments._runner import (
+    Cause,
     Cell,
     Context,
     Experiment,
@@ -81,7 +82,9 @@ def audit(
         raise ValueError(f"reference_size must be larger than every size, got {size} and {chosen[-1]}")
     options["device"] = device = _device_of(model, options.get("device"))
     tolerance = None if tolerance is None else require_positive("tolerance", tolerance)
-    experiment = Audit(model, inputs, space, size, whole, tolerance, device, chosen[0])
+    experiment = Audit(
+        model, inputs, space, size, whole, tolerance, device, chosen[0], reference_size is not None
+    )
     cells = size_cells(chosen, runs)
     # The settings try the model on large samples here, before the runner's own check and even for a cluster.
     if options.get("scheduler") is None:
@@ -139,7 +142,6 @@ def _evaluating(model: Any) -> Iterator[None]:
 @dataclass
 class Audit(Experiment[AuditResult]):
     result = AuditResult
-    to_save_memory = "use smaller sizes, a smaller reference, or sparser graphs"
 
     model: Callable[..., Tensor]
     inputs: Callable[[Tokens], Any] | None
@@ -149,6 +151,7 @@ class Audit(Experiment[AuditResult]):
     tolerance: float | None
     device: torch.device
     smallest_size: int
+    reference_is_given: bool  # if not, it follows from the sizes
     _reference: tuple[Tensor, float] | Exception | None = None
 
     def settings(self) -> dict[str, Any]:
@@ -249,6 +252,11 @@ class Audit(Experiment[AuditResult]):
         """That of the samples' features and graphs; the model's own is unknown."""
         n = max(cell["n"], 0 if self.whole else self.reference_size)
         return EDGE_BYTES * self.domain._expected_edges(n) + _FEATURE_BYTES * self.domain.num_features * n
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        if self.reference_is_given:
+            return Cause(f"a reference of {self.reference_size:,} tokens", "use a smaller reference_size")
+        return Cause(f"n = {cell['n']}", "use smaller sizes")
 
     def work(self, cell: Cell) -> float:
         return float(cell["n"] ** 2)

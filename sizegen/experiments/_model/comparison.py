@@ -11,7 +11,7 @@ from sizegen.experiments._model.reference import Reference
 from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
 from sizegen.experiments._results.convergence import ConvergenceResult
-from sizegen.experiments._runner import Context, Experiment
+from sizegen.experiments._runner import Cause, Cell, Context, Experiment
 
 
 @dataclass
@@ -35,6 +35,14 @@ class Comparison(Experiment[ConvergenceResult]):
 
     def check(self, device: torch.device) -> None:
         backends.resolve(self.backend, device, torch.float32)
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        reference = self.reference
+        if reference.kind == "quadrature" or reference.size < cell["n"]:
+            return super().memory_cause(cell)
+        return Cause(
+            f"a reference of {reference.size:,} tokens", "use a smaller reference (--reference-size)"
+        )
 
     def draw_model(self, generator: torch.Generator, context: Context, **shape: Any) -> CappedTransformer:
         model = CappedTransformer(

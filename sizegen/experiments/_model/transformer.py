@@ -83,6 +83,14 @@ class CappedTransformer(nn.Module):
             matrix.copy_(left * singular.clamp(max=self.cap)[..., None, :] @ right)
 
 
+def require_visible_output(cap: float, depth: int = 1) -> None:
+    """The output is at most cap^(depth + 2). Below the range of float32, every error would read as zero."""
+    if cap < (least := torch.finfo(torch.float32).tiny ** (1 / (depth + 2))):
+        raise ValueError(
+            f"cap must be at least {least:.2g} at depth {depth}, or the output underflows; got {cap}"
+        )
+
+
 def _rows(attended: Tensor) -> Tensor:
     """A pooled output, `(heads, width)`, as one token."""
     return attended.reshape(len(attended), -1, attended.shape[-1])

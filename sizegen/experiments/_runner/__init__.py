@@ -2,7 +2,17 @@
 
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._runner.cells import run_numbers, size_cells, sorted_counts
-from sizegen.experiments._runner.experiment import Context, Experiment
+from sizegen.experiments._runner.experiment import Cause, Context, Experiment
 from sizegen.experiments._runner.loop import RunOptions, run
 
-__all__ = ["Cell", "Context", "Experiment", "RunOptions", "run", "run_numbers", "size_cells", "sorted_counts"]
+__all__ = [
+    "Cause",
+    "Cell",
+    "Context",
+    "Experiment",
+    "RunOptions",
+    "run",
+    "run_numbers",
+    "size_cells",
+    "sorted_counts",
+]

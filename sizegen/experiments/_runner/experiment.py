@@ -6,11 +6,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from sizegen.experiments._results.folders import Cell
+from sizegen.experiments._results.folders import Cell, describe
 from sizegen.experiments._results.result import Result
 
 ResultType = TypeVar("ResultType", bound=Result)
@@ -35,6 +35,13 @@ class Context:
         return torch.Generator(device or self.device).manual_seed(self.seed_for(*labels))
 
 
+class Cause(NamedTuple):
+    """Of a refusal: "WHAT needs about 9 GB, but cpu has 2 GB free; REMEDY"."""
+
+    what: str
+    remedy: str
+
+
 class Experiment(ABC, Generic[ResultType]):
     """Independent cells under fixed settings. It is pickled once for each worker.
 
@@ -42,7 +49,6 @@ class Experiment(ABC, Generic[ResultType]):
     """
 
     result: type[ResultType]  # which also names the experiment
-    to_save_memory: ClassVar[str] = "use smaller sizes, or sparser graphs"  # said when a cell cannot fit
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -62,6 +68,10 @@ class Experiment(ABC, Generic[ResultType]):
     def memory(self, cell: Cell) -> float:
         """About the most bytes that the cell needs. What cannot fit is refused before anything runs."""
         return 0.0
+
+    def memory_cause(self, cell: Cell) -> Cause:
+        """The argument that does most to make `memory` large."""
+        return Cause(describe({**cell, "run": None}), "use smaller sizes (--sizes)")
 
     def work(self, cell: Cell) -> float:
         """The cell's cost, where one pair of tokens in attention costs 1. It paces the progress bar."""

@@ -14,7 +14,7 @@ import torch
 
 from sizegen._checks import require_count
 from sizegen.experiments._results import folders
-from sizegen.experiments._results.folders import Cell, Record, cell_key, cell_of, describe
+from sizegen.experiments._results.folders import Cell, Record, cell_key, cell_of
 from sizegen.experiments._results.result import Failure
 from sizegen.experiments._runner import display, machine
 from sizegen.experiments._runner.execute import Outcome, execute
@@ -147,10 +147,11 @@ def check_machine(
     at_once = sorted(cells, key=experiment.memory)[-workers:]
     needed, free = sum(map(experiment.memory, at_once)), machine.free_memory(device)
     if needed > free:
+        what, remedy = experiment.memory_cause(at_once[-1])
         raise MemoryError(
-            f"{describe({**at_once[-1], 'run': None})} needs about {display.bytes_text(needed)}"
+            f"{what} needs about {display.bytes_text(needed)}"
             + (f" on {len(at_once)} workers" if len(at_once) > 1 else "")
-            + f", but {device} has {display.bytes_text(free)} free; {experiment.to_save_memory}"
+            + f", but {device} has {display.bytes_text(free)} free; {remedy}"
         )
 
 

@@ -65,6 +65,12 @@ def simulated(extension, order):
     assert any(extension.launches().values())
 
 
+@pytest.fixture
+def push_only(monkeypatch):
+    monkeypatch.setattr(cuda, "_MAX_WIDTH_TO_PULL", 0)
+    monkeypatch.setattr(cuda, "_MAX_PUSHED_FILL", 100)
+
+
 def launches(extension, kernel):
     return sum(count for entry, count in extension.launches().items() if kernel in entry)
 
@@ -147,16 +153,15 @@ def test_an_edge_across_segments_touches_no_stray_address(pulled_width, simulate
 
 
 @pytest.mark.parametrize("n", [200, 1100, 4200], ids=["one-warp", "four-warps", "sixteen-warps"])
-def test_pushed_walks_with_hubs(n, simulated, monkeypatch):
-    monkeypatch.setattr(cuda, "_MAX_WIDTH_TO_PULL", 0)
-    monkeypatch.setattr(cuda, "_MAX_PUSHED_FILL", 100)
+def test_pushed_walks_with_hubs(n, simulated, push_only, monkeypatch):
     monkeypatch.setattr(cuda, "_MAX_TEAMS", 2)  # so that each takes several rows
     check_walks(cases.hubs(n, 2 * n, seed_of_weights=0), range(n - 5, n), (0, 2, 4))
     assert launches(simulated, "PullLanes") == 0
 
 
-def test_pushed_walks_wider_than_shared_memory(simulated):
-    check_walks(cases.hubs(25_000, 37_000), range(24_998, 25_000), (3, 4))
+def test_pushed_walks_wider_than_shared_memory(simulated, push_only):
+    """From the largest hub, whose neighbours include the others."""
+    check_walks(cases.hubs(25_000, 37_000), range(1), (2, 3))
     assert launches(simulated, "PullLanes") == 0
 
 
@@ -192,12 +197,6 @@ def test_these_checks_reach_every_kernel(extension):
     assert all(extension.launches().values())
 
 
-def push_in_one_warp(monkeypatch):
-    monkeypatch.setattr(cuda, "_MAX_WIDTH_TO_PULL", 0)
-    monkeypatch.setattr(cuda, "_MAX_PUSHED_FILL", 100)
-    walk_panel(Graph.from_scipy(cases.grid(7))._adjacency, range(24, 25), (2,), None)
-
-
 # What to find in the PTX, what to put there, and what must then be reported.
 FAULTS = {
     "plain-store": (r"st\.relaxed\.gpu", "st", "race: global access after write"),
@@ -222,11 +221,13 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_reported(fault, extension, monkeypatch):
+def test_a_planted_fault_is_reported(fault, extension, request):
+    """Each team here is one warp, whose lanes need not run in step on a chip."""
     pattern, replacement, finding = FAULTS[fault]
     extension.configure(ptx=re.sub(pattern, replacement, extension.ptx))
     use_every_kernel()
-    push_in_one_warp(monkeypatch)
+    request.getfixturevalue("push_only")
+    Graph.from_scipy(cases.grid(7)).walk_power(2, [24])
     assert finding in {found.what for found in gpu_sim.findings()}
 
 

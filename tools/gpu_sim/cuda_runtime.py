@@ -53,6 +53,7 @@ class CudaExtension:
         self._runtime = ctypes.CDLL(str(path))
         self._runtime.cudart_allocate.argtypes = [ctypes.c_uint64, ctypes.c_uint64, ctypes.c_int]
         self._runtime.cudart_free.argtypes = [ctypes.c_uint64]
+        self.configure()
 
     def configure(self, *, ptx: str | None = None, reverse_order: bool = False, load_error: int = 0) -> None:
         """Sets how launches run from now on, and starts counting them anew.
@@ -110,6 +111,7 @@ def _build(folder: Path, include: Path) -> Path:
     includes = [include, Path(torch.__file__).parent / "include", sysconfig.get_path("include")]
     files = [_RUNTIME, *sorted(file for file in folder.iterdir() if file.is_file())]
     (kernels,) = folder.glob("*.cu")
+    sources = [kernels, _RUNTIME, *folder.glob("*.cpp")]
     versions = (
         subprocess.check_output([NVCC, "--version"]),
         torch.__version__,
@@ -121,8 +123,8 @@ def _build(folder: Path, include: Path) -> Path:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                command = [NVCC, *_FLAGS, *(f"-I{each}" for each in includes), "--keep", kernels, _RUNTIME]
-                command += [*folder.glob("*.cpp"), f"-Xlinker={library.build()}", "-o", path.name]
+                command = [NVCC, *_FLAGS, *(f"-I{each}" for each in includes), "--keep", "-o", path.name]
+                command += [*map(str, sources), f"-Xlinker={library.build()}"]
                 done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
                 if done.returncode:
                     raise RuntimeError(f"{folder} could not be built for gpu_sim:\n{done.stderr}")

@@ -1,5 +1,5 @@
 // As much of the CUDA runtime as launches a kernel. It is linked into the module under test with hidden
-// symbols, so it never meets the runtime that torch loads. cuda_runtime.py calls the functions named cudart_*.
+// symbols, so it never meets the runtime that torch loads. cuda_runtime.py calls those named cudart_*.
 #include <cuda_runtime_api.h>
 
 #include <cstdint>

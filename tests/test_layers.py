@@ -1,4 +1,4 @@
-"""Lower layers never import higher ones, and `import sizegen` stays light."""
+"""Lower layers never import higher ones, no package reaches into another, and `import sizegen` stays light."""
 
 import ast
 import importlib.util
@@ -13,7 +13,9 @@ PACKAGE = Path(__file__).parents[1] / "sizegen"
 # From the bottom up. A part may import itself, and the parts of the rows before its own.
 LAYERS = [
     ["_checks", "_dense_blocks", "_modes", "_native", "kernels"],
+    ["_digest", "_machine", "_messages", "_paths"],
     ["_graph"],
+    ["_graph_matrices"],
     ["rpe"],
     ["_problem"],
     ["_reference"],
@@ -28,6 +30,16 @@ LAYERS = [
 ]
 HEIGHT = {part: height for height, row in enumerate(LAYERS) for part in row}
 PART_OF_NAME = {"Graph": "_graph", "attention": "_ops", "set_cache_budget": "_ops", "audit": "experiments"}
+
+# What still reaches into another package: (the start of the importer's name, the start of the imported name).
+EXCEPTIONS = [
+    ("sizegen", "sizegen._ops."),
+    ("sizegen", "sizegen.rpe._"),
+    ("sizegen._ops.", "sizegen._graph."),
+    ("sizegen.rpe._", "sizegen._graph."),
+    ("sizegen.doctor", "sizegen._graph.cuda"),
+    ("sizegen.doctor", "sizegen.experiments._runner.machine"),
+]
 
 
 def sources(part):
@@ -61,6 +73,53 @@ def test_every_part_has_a_layer():
 @pytest.mark.parametrize("part", HEIGHT)
 def test_imports_only_lower_layers(part):
     assert {other for other in imported_parts(part) if HEIGHT[other] >= HEIGHT[part]} == set()
+
+
+def is_module(name):
+    path = PACKAGE.parent.joinpath(*name)
+    # By listing the folder: a file system may ignore case, and take the class Graph for graph.py.
+    return path.parent.is_dir() and path.name in {entry.stem for entry in path.parent.iterdir()}
+
+
+def trespasses(importer, name):
+    """An underscore hides a name from all but its own package. A top-level private package hides its files too."""
+    importer, name = importer.split("."), name.split(".")
+    owners = [name[:end] for end in range(2, len(name)) if name[end].startswith("_")]
+    if len(name) > 2 and name[1].startswith("_") and is_module(name[:3]):
+        owners.append(name[:2])
+    packages = [owner if PACKAGE.parent.joinpath(*owner).is_dir() else owner[:-1] for owner in owners]
+    return name[0] == "sizegen" and any(importer[: len(package)] != package for package in packages)
+
+
+@pytest.mark.parametrize(
+    ("importer", "name", "expected"),
+    [
+        ("sizegen.io._read", "sizegen.io._tu.read_tu", False),
+        ("sizegen.domains._base", "sizegen.io._tu.read_tu", True),
+        ("sizegen.theory.rank", "sizegen.theory.limit._model.Layer", True),
+        ("sizegen.io._read", "sizegen._checks.require_count", False),
+        ("sizegen.io._read", "sizegen._graph.Graph", False),
+        ("sizegen.io._read", "sizegen._graph.graph", True),
+        ("sizegen.io._read", "sizegen._graph.graph.Graph", True),
+    ],
+)
+def test_what_counts_as_trespassing(importer, name, expected):
+    assert trespasses(importer, name) == expected
+
+
+def test_no_package_imports_the_private_modules_of_another():
+    imports = {
+        (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts), name)
+        for path in PACKAGE.rglob("*.py")
+        for name in imported_names(path)
+    }
+    found = {pair for pair in imports if trespasses(*pair)}
+    assert {pair for pair in found if not any(all(map(str.startswith, pair, x)) for x in EXCEPTIONS)} == set()
+
+
+def test_files_of_a_private_package_have_no_underscore():
+    private = [folder for folder in PACKAGE.rglob("_[!_]*") if folder.is_dir()]
+    assert [path for folder in private for path in folder.rglob("_[!_]*.py")] == []
 
 
 def test_only_experiments_and_commands_use_the_theory():

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
+from sizegen._paths import NewFolderIn
+
 if TYPE_CHECKING:
     from sizegen.experiments import RunOptions
 
@@ -46,8 +48,6 @@ class Run:
     json: Json = False
 
     def keywords(self) -> "RunOptions":
-        from sizegen.experiments._runner.loop import NewFolderIn
-
         return {
             "seed": self.seed,
             "device": self.device,

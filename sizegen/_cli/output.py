@@ -8,6 +8,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from sizegen._messages import describe_cell, printable
+
 if TYPE_CHECKING:
     from sizegen.experiments import Result
 
@@ -15,8 +17,6 @@ _FAILURES_SHOWN = 5
 
 
 def say(line: str, style: str = "", *, stderr: bool = False) -> None:
-    from sizegen.io._messages import printable
-
     console = Console(stderr=stderr, soft_wrap=True)
     text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
     console.print(Text(text, style))
@@ -42,14 +42,12 @@ def show_result(result: "Result", as_json: bool) -> None:
 
 def finish(result: "Result", as_json: bool) -> None:
     """Shows an experiment that has just run, and exits with status 1 if any of its cells failed."""
-    from sizegen.experiments._results.folders import describe
-
     show_result(result, as_json)
     if result.folder and result.records and not as_json:
         say(f"Records, summary and figure are in {shlex.quote(str(result.folder))}")
     if result.failures and not as_json:
         for cell, reason in result.failures[:_FAILURES_SHOWN]:
-            say(f"{describe(cell)}: {reason}", stderr=True)
+            say(f"{describe_cell(cell)}: {reason}", stderr=True)
         complain(f"{len(result.failures)} of the cells failed; the same command tries them again")
     if result.failures:
         raise typer.Exit(1)

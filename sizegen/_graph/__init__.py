@@ -1,5 +1,26 @@
-"""Graphs, their hop distances and the powers of their random walks."""
+"""Graphs, their hop distances and the powers of their random walks. Other packages import only from here."""
 
+from sizegen._graph.adjacency import Adjacency
+from sizegen._graph.block import MAX_BYTE_HOPS, TiledWalks, cut_into_tiles
+from sizegen._graph.cuda import why_unavailable as why_cuda_unavailable
 from sizegen._graph.graph import Graph
+from sizegen._graph.memory import recycling
+from sizegen._graph.panels import MAX_TILED_BYTES, check_segments, hop_panel, tiled_walk_panel, walk_panel
+from sizegen._graph.plain import hop_rows, walk_rows
 
-__all__ = ["Graph"]
+__all__ = [
+    "MAX_BYTE_HOPS",
+    "MAX_TILED_BYTES",
+    "Adjacency",
+    "Graph",
+    "TiledWalks",
+    "check_segments",
+    "cut_into_tiles",
+    "hop_panel",
+    "hop_rows",
+    "recycling",
+    "tiled_walk_panel",
+    "walk_panel",
+    "walk_rows",
+    "why_cuda_unavailable",
+]

@@ -1,12 +1,10 @@
 """What every domain offers: independent samples of any size and, where it can, a quadrature rule."""
 
 import dataclasses
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,12 +99,3 @@ def draw_indices(masses: Tensor, n: int, generator: torch.Generator) -> Tensor:
     bounds = masses.cpu().double().cumsum(0)
     bounds = (bounds / bounds[-1]).to(generator.device)
     return torch.searchsorted(bounds, uniform(generator, n), right=True)
-
-
-def digest(*arrays: np.ndarray) -> str:
-    """A short fingerprint of the arrays' shapes and values."""
-    sha = hashlib.sha256()
-    for array in arrays:
-        sha.update(repr(array.shape).encode())
-        sha.update(np.ascontiguousarray(array).tobytes())
-    return sha.hexdigest()[:16]

@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 from scipy.special import roots_legendre
 from torch import Tensor
 
+from sizegen._digest import digest
 from sizegen._graph import Graph
-from sizegen.domains._base import Domain, Tokens, digest, lift, uniform
+from sizegen.domains._base import Domain, Tokens, lift, uniform
 
 _CHUNK = 1 << 20  # candidate edges drawn at once
 _MOST_NODES = 1024  # of a rule, whose affinity is a dense matrix

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sizegen._digest import digest
 from sizegen._graph import Graph
-from sizegen.domains._base import Domain, Tokens, digest, lift
-from sizegen.domains._subgraphs import induced_subgraph
-from sizegen.io._edges import to_matrix
+from sizegen._graph_matrices import induced_subgraph, to_matrix
+from sizegen.domains._base import Domain, Tokens, lift
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 

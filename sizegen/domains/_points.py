@@ -7,7 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.spatial import cKDTree
 
-from sizegen.domains._base import Domain, Tokens, digest, draw_indices, lift, uniform
+from sizegen._digest import digest
+from sizegen.domains._base import Domain, Tokens, draw_indices, lift, uniform
 
 _PIECES_PER_TOKEN = 32  # of a mesh, before they are merged into a rule
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sizegen import io
+from sizegen._paths import user_path
 from sizegen.domains._base import Domain
 from sizegen.domains._graphons import BlockModel, Graphon
 from sizegen.domains._large_graph import LargeGraph
 from sizegen.domains._points import MeshSurface, PointSet
 from sizegen.domains._surfaces import Sphere, Torus
-from sizegen.io._paths import user_path
 
 
 def _constant(x: Tensor, y: Tensor) -> Tensor:

@@ -24,7 +24,6 @@ from sizegen.experiments._runner import (
     sorted_counts,
 )
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
-from sizegen.theory.limit._tasks import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +33,9 @@ _TEST_BATCHES = 4
 _LEARNING_RATE = 0.01
 _LEVEL = 1.5  # a loss that changes by more than this over the last doubling has not levelled off
 _POOR_FIT = 0.1  # of the loss of a constant answer
+
+
+Task = SimpleTask | ModPTask | KGramTask
 
 
 class _Family(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from sizegen._graph import Graph
+from sizegen._graph_matrices import to_matrix
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
-from sizegen.io._edges import to_matrix
 
 
 def describe(content: Mesh | PointCloud | GraphFile | GraphCollection) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
+from sizegen._messages import quoted
 from sizegen.io._cells import is_number, role
 from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph, number_nodes
 from sizegen.io._layout import Layout, header_or_data
-from sizegen.io._messages import quoted
 from sizegen.io._names import number_names, sort_names
 from sizegen.io._options import Options
 from sizegen.io._source import Source

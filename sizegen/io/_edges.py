@@ -1,4 +1,4 @@
-"""From the edges of any format to a graph, with errors in the file's own node ids; and back to a matrix."""
+"""From the edges of any format to a graph, with errors in the file's own node ids."""
 
 import warnings
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import sparse
 
 from sizegen._graph import Graph
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphFile
-from sizegen.io._messages import counted, quoted
 
 _OR_IGNORE = "or pass --unweighted to ignore the weights"
 
@@ -41,13 +40,6 @@ def build_graph(
         reversals = "" if directed else ", counting those listed both ways"
         notes.append(f"Dropped {counted(repeats, 'repeated edge')}{reversals}.")
     return GraphFile(graph, node_ids, tuple(notes))
-
-
-def to_matrix(graph: Graph) -> sparse.csr_array:
-    """The adjacency matrix: float64 weights, or int8 ones for an unweighted graph."""
-    edges, n = graph.to("cpu")._adjacency, graph.num_nodes
-    values = edges.weight.numpy() if len(edges.weight) else np.ones(len(edges.out_nodes), dtype=np.int8)
-    return sparse.csr_array((values, edges.out_nodes.numpy(), edges.out_starts.numpy()), shape=(n, n))
 
 
 def number_nodes(ends: NDArray[np.int64]) -> NDArray[np.int64]:

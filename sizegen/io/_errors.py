@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sizegen.io._messages import printable
+from sizegen._messages import printable
 
 
 class FileError(ValueError):

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sizegen._messages import counted, quoted
 from sizegen.io._cells import filled, is_blank, is_comment, is_missing, is_number, role, split, used_width
-from sizegen.io._messages import counted, quoted
 from sizegen.io._source import MIB, Source
 
 MAX_COLUMNS = 4096

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph
 from sizegen.io._errors import parsing
-from sizegen.io._messages import counted, quoted
 from sizegen.io._options import Options
 from sizegen.io._source import MAX_DOCUMENT_BYTES, Source
 

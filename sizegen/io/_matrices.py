@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib import format as npy
 from scipy.sparse import coo_array, load_npz
 
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphFile, PointCloud
 from sizegen.io._edges import build_graph, number_nodes
 from sizegen.io._edges_or_points import edges_or_points
 from sizegen.io._errors import parsing
-from sizegen.io._messages import counted, quoted
 from sizegen.io._options import Options
 from sizegen.io._points import point_cloud
 from sizegen.io._source import MAX_BYTES, MAX_DECLARED_NODES, MIB, Source

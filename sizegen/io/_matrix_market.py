@@ -4,10 +4,10 @@ import io
 import itertools
 import re
 
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphFile
 from sizegen.io._errors import parsing
 from sizegen.io._matrices import from_adjacency, require_square
-from sizegen.io._messages import counted, quoted
 from sizegen.io._options import Options
 from sizegen.io._source import Source
 

@@ -9,8 +9,8 @@ import re
 
 import numpy as np
 
+from sizegen._messages import counted, quoted
 from sizegen.io._errors import parsing
-from sizegen.io._messages import counted, quoted
 from sizegen.io._source import Source
 from sizegen.io._surface import Geometry, by_corner_count
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from sizegen._messages import quoted
 from sizegen.io._cells import is_missing
-from sizegen.io._messages import quoted
 
 
 def pack_names(names: Iterable[str]) -> NDArray[np.uint8]:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sizegen._messages import counted, quoted
 from sizegen.io._errors import parsing
 from sizegen.io._meshes import match_counts, require_numbers, tidy_lines
-from sizegen.io._messages import counted, quoted
 from sizegen.io._source import MAX_LINE_LENGTH, Source
 from sizegen.io._surface import Geometry, Polygons
 

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from sizegen._messages import counted
 from sizegen.io._cells import is_missing, is_number, role
 from sizegen.io._contents import PointCloud
 from sizegen.io._layout import Layout
-from sizegen.io._messages import counted
 from sizegen.io._options import Options
 from sizegen.io._source import Source
 from sizegen.io._surface import require_finite

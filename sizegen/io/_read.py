@@ -3,6 +3,8 @@
 import os
 import re
 
+from sizegen._messages import quoted
+from sizegen._paths import user_path
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
 from sizegen.io._edges_or_points import read_table
 from sizegen.io._errors import naming
@@ -10,9 +12,7 @@ from sizegen.io._markup import read_gml, read_graphml
 from sizegen.io._matrices import read_npy, read_npz
 from sizegen.io._matrix_market import read_matrix_market
 from sizegen.io._meshes import read_obj, read_off, read_stl
-from sizegen.io._messages import quoted
 from sizegen.io._options import KINDS, Options
-from sizegen.io._paths import user_path
 from sizegen.io._ply import read_ply
 from sizegen.io._source import Source
 from sizegen.io._surface import mesh_or_points

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from sizegen.io._messages import counted
+from sizegen._messages import counted
 
 MIB = 1 << 20
 MAX_BYTES = 1024 * MIB

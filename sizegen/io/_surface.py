@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sizegen._messages import counted
 from sizegen.io._contents import Mesh, PointCloud
-from sizegen.io._messages import counted
 from sizegen.io._triangles import first_of_each, triangulate
 
 Polygons = list[NDArray[Any]]  # one (faces, corners) array of vertex indices for each number of corners

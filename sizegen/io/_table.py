@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from sizegen._messages import counted, quoted
 from sizegen.io._cells import (
     filled,
     is_blank,
@@ -25,7 +26,6 @@ from sizegen.io._cells import (
     used_width,
 )
 from sizegen.io._layout import Layout
-from sizegen.io._messages import counted, quoted
 from sizegen.io._names import pack_names
 from sizegen.io._source import Source
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from sizegen._graph import Graph
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphCollection
 from sizegen.io._errors import naming
-from sizegen.io._messages import counted, quoted
 from sizegen.io._source import Source
 
 _PARTS = ("a", "graph_indicator", "graph_labels", "node_labels", "node_attributes")

@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 
 from sizegen import Graph, domains
+from sizegen._graph_matrices import to_matrix
 from sizegen.domains import Cube
-from sizegen.domains._subgraphs import join_samples
-from sizegen.io._edges import to_matrix
+from sizegen.experiments._transfer.tasks import join_samples
 
 
 def unit_points(cube, n, seed=0):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from sizegen import Graph, attention, domains, rpe
+from sizegen._graph_matrices import to_matrix
 from sizegen.experiments import stability
 from sizegen.experiments._stability import errors as bias_errors
 from sizegen.experiments._stability.biases import GraphonLimits, Hops, Resistance, Spectral, Walks
-from sizegen.io._edges import to_matrix
 
 ALL = slice(None)
 SIZES = {"sizes": [64, 256], "runs": 12}

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sizegen import domains
-from sizegen.domains._subgraphs import join_samples
 from sizegen.experiments import transfer
 from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._runner import display
@@ -16,6 +15,7 @@ from sizegen.experiments._runner.experiment import Context
 from sizegen.experiments._transfer import tasks
 from sizegen.experiments._transfer.classifier import Classifier, scores
 from sizegen.experiments._transfer.result import verdict
+from sizegen.experiments._transfer.tasks import join_samples
 
 CONTEXT = Context(0, torch.device("cpu"))
 QUICK = {"sizes": [8, 16], "train_steps": 3, "test_samples": 6}

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from sizegen import domains
 from sizegen._checks import require_count, require_positive
+from sizegen._digest import digest
 from sizegen._graph import Graph
 from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
-from sizegen.domains._base import digest
 from sizegen.experiments._audit.result import AuditResult
 from sizegen.experiments._model.reference import distance
 from sizegen.experiments._model.rpe_choices import EDGE_BYTES

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sizegen._messages import printable
 from sizegen.experiments._results.fits import PowerLaw, mean_interval
-from sizegen.io._messages import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

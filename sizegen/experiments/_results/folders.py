@@ -11,6 +11,8 @@ from typing import Any
 
 import filelock
 
+from sizegen._messages import describe_cell
+
 FORMAT = 1
 RECORDS, SUMMARY, FIGURE = "results.jsonl", "summary.json", "figure.png"
 IDENTITY = ("experiment", "seed", "settings")  # the same in every record of a folder
@@ -32,11 +34,6 @@ def cell_of(record: Record) -> dict[str, Any]:
 
 def cell_key(cell: Cell) -> str:
     return json.dumps(cell, sort_keys=True)
-
-
-def describe(cell: Cell) -> str:
-    """The cell in words, without the keys that do not apply to it."""
-    return ", ".join(f"{name} = {value}" for name, value in cell.items() if value is not None)
 
 
 def read(folder: Path) -> list[Record]:
@@ -126,12 +123,14 @@ def _parse(path: Path) -> tuple[list[Record], bytes]:
             raise FolderError(f"{place}: a record of another experiment ({differences})")
         cell = cell_of(record)
         if not all(type(cell[name]) is int and cell[name] >= _LEAST[name] for name in cell.keys() & _LEAST):
-            raise FolderError(f"{place}: there is no cell {describe(cell)}; delete that line")
+            raise FolderError(f"{place}: there is no cell {describe_cell(cell)}; delete that line")
         # Folders that were joined may share cells, and each counts once.
         key = cell_key(cell)
         lines.setdefault(key, number)
         if _measured(records.setdefault(key, record)) != _measured(record):
-            raise FolderError(f"{place}: {describe(cell)} has other results on line {lines[key]}; delete one")
+            raise FolderError(
+                f"{place}: {describe_cell(cell)} has other results on line {lines[key]}; delete one"
+            )
     return list(records.values()), content
 
 

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from sizegen._messages import describe_cell, printable
+from sizegen._paths import user_path
 from sizegen.experiments._results import figures, folders
 from sizegen.experiments._results.folders import FolderError, Record
-from sizegen.io._messages import printable
-from sizegen.io._paths import user_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -147,7 +147,7 @@ class Result(ABC):
             return
         alone = ((record, type(self)([record])._damage()) for record in self.records)
         record, cause = next(((record, own) for record, own in alone if own), (None, cause))
-        which = f"the record of {folders.describe(folders.cell_of(record))}" if record else "a record"
+        which = f"the record of {describe_cell(folders.cell_of(record))}" if record else "a record"
         raise FolderError(
             f"{self.folder}: in {folders.RECORDS}, {which} {cause}; delete its line, and that cell runs again"
         )

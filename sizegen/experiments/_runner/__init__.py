@@ -1,5 +1,6 @@
 """What an experiment needs in order to run, resume and scale out. docs/experiments.md shows how to add one."""
 
+from sizegen import _machine as machine
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._runner.cells import run_numbers, size_cells, sorted_counts
 from sizegen.experiments._runner.experiment import Cause, Context, Experiment
@@ -11,6 +12,7 @@ __all__ = [
     "Context",
     "Experiment",
     "RunOptions",
+    "machine",
     "run",
     "run_numbers",
     "size_cells",

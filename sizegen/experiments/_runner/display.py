@@ -9,10 +9,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from sizegen._messages import printable
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._runner.execute import isolated
 from sizegen.experiments._runner.experiment import Context, Experiment
-from sizegen.io._messages import printable
 
 _LONG_WORK = 2e10  # about ten seconds on two cores
 _LOG_SECONDS = 20

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from sizegen import _machine as machine
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._results.result import Failure
-from sizegen.experiments._runner import machine
 from sizegen.experiments._runner.experiment import Context, Experiment
 
 Outcome = dict[str, Any] | Failure

@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from sizegen.experiments._results.folders import Cell, describe
+from sizegen._messages import describe_cell
+from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._results.result import Result
 
 ResultType = TypeVar("ResultType", bound=Result)
@@ -71,7 +72,7 @@ class Experiment(ABC, Generic[ResultType]):
 
     def memory_cause(self, cell: Cell) -> Cause:
         """The argument that does most to make `memory` large."""
-        return Cause(describe({**cell, "run": None}), "use smaller sizes (--sizes)")
+        return Cause(describe_cell({**cell, "run": None}), "use smaller sizes (--sizes)")
 
     def work(self, cell: Cell) -> float:
         """The cell's cost, where one pair of tokens in attention costs 1. It paces the progress bar."""

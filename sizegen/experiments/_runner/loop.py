@@ -12,14 +12,15 @@ from typing import Any, TypedDict
 
 import torch
 
+from sizegen import _machine as machine
 from sizegen._checks import require_count
+from sizegen._paths import NewFolderIn, user_path
 from sizegen.experiments._results import folders
 from sizegen.experiments._results.folders import Cell, Record, cell_key, cell_of
 from sizegen.experiments._results.result import Failure
-from sizegen.experiments._runner import display, machine
+from sizegen.experiments._runner import display
 from sizegen.experiments._runner.execute import Outcome, execute
 from sizegen.experiments._runner.experiment import Context, Experiment, ResultType
-from sizegen.io._paths import user_path
 
 _WORKER_BYTES = 3e8  # a process that has imported torch
 
@@ -42,10 +43,6 @@ class RunOptions(TypedDict, total=False):
     workers: int | None
     scheduler: Any
     progress: bool
-
-
-class NewFolderIn(str):
-    """As `out`: the parent of a folder that is named after the arguments, so that the same command resumes."""
 
 
 def run(

@@ -10,9 +10,9 @@ from scipy.sparse.linalg import eigsh
 from torch import Tensor
 
 from sizegen._graph import Graph
+from sizegen._graph_matrices import to_matrix
 from sizegen.domains import Graphon, Tokens
 from sizegen.experiments._model.rpe_choices import FARTHEST_HOP
-from sizegen.io._edges import to_matrix
 from sizegen.rpe import Bias, LowRank
 
 LARGEST_RESISTANCE = 8192  # nodes: it inverts a dense matrix

@@ -9,8 +9,8 @@ from typing import Any, Unpack
 import torch
 
 from sizegen import domains
+from sizegen._graph_matrices import induced_subgraph, to_matrix
 from sizegen.domains import Domain, Graphon, Tokens
-from sizegen.domains._subgraphs import induced_subgraph
 from sizegen.experiments._model.rpe_choices import Walk, named
 from sizegen.experiments._runner import (
     Cell,
@@ -26,7 +26,6 @@ from sizegen.experiments._runner.execute import isolated
 from sizegen.experiments._stability import biases
 from sizegen.experiments._stability.errors import compare, norm
 from sizegen.experiments._stability.result import StabilityResult
-from sizegen.io._edges import to_matrix
 from sizegen.rpe import Bias, LowRank
 
 Encoder = Callable[[Tokens], Bias]

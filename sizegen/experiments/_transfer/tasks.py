@@ -11,13 +11,11 @@ from torch import Tensor
 
 from sizegen import domains, io
 from sizegen._checks import require_count
+from sizegen._digest import digest
+from sizegen._graph_matrices import disjoint_union, induced_subgraph, to_matrix
+from sizegen._paths import user_path
 from sizegen.domains import Domain, Tokens
-from sizegen.domains._base import digest
-from sizegen.domains._subgraphs import induced_subgraph, join_samples
 from sizegen.experiments._runner import Context, sorted_counts
-from sizegen.io._edges import to_matrix
-from sizegen.io._paths import user_path
-from sizegen.io._tu import read_tu
 
 TRAINING_SAMPLES = 256
 BATCH = 64  # samples
@@ -83,7 +81,9 @@ def load(source: TaskSource, sizes: Iterable[int] | None, test_samples: int | No
         raise ValueError(
             "a data set fixes the sizes and the test samples: its smallest half and largest tenth"
         )
-    return DataSetTask(read_tu(folder), folder.resolve().name)
+    data = io.read(folder)
+    assert isinstance(data, io.GraphCollection)
+    return DataSetTask(data, folder.resolve().name)
 
 
 class SampledTask(Task):
@@ -132,6 +132,17 @@ class SampledTask(Task):
             tokens = join_samples([self.classes[label].sample(n, generator) for label in labels.tolist()])
             ptr = n * torch.arange(len(labels) + 1)
             yield Batch(tokens, ptr.to(generator.device), labels.to(generator.device))
+
+
+def join_samples(samples: Sequence[Tokens]) -> Tokens:
+    """The samples one after another, with no edges between them: the tokens of a ragged batch."""
+    if len(samples) == 1:
+        return samples[0]
+    features = torch.cat([sample.features for sample in samples])
+    points = [sample.points for sample in samples if sample.points is not None]
+    graphs = [sample.graph for sample in samples if sample.graph is not None]
+    graph = disjoint_union(graphs, features.device) if len(graphs) == len(samples) else None
+    return Tokens(features, torch.cat(points) if len(points) == len(samples) else None, graph)
 
 
 class DataSetTask(Task):

@@ -1,5 +1,7 @@
 """Users' text and counts, as errors, notes, reports and figures give them."""
 
+from collections.abc import Mapping
+
 
 def printable(text: str) -> str:
     """Spell out line breaks and control codes, which would otherwise act on a terminal."""
@@ -14,3 +16,8 @@ def quoted(text: object) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def describe_cell(cell: Mapping[str, object]) -> str:
+    """An experiment's cell in words, without the keys that do not apply to it."""
+    return ", ".join(f"{name} = {value}" for name, value in cell.items() if value is not None)

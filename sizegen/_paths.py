@@ -9,3 +9,7 @@ def user_path(name: str, given: str | os.PathLike[str]) -> Path:
     if given == "":
         raise ValueError(f"{name} is empty; give a path")
     return Path(os.path.expanduser(given))
+
+
+class NewFolderIn(str):
+    """As `out`: the parent of a folder that is named after the arguments, so that the same command resumes."""

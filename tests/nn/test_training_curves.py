@@ -61,4 +61,7 @@ def test_same_loss_curve():
     curve, expected = losses(ours), losses(theirs)
     print(f"loss {expected[0]:.3f} to {expected[-1]:.4f}; largest gap {(curve - expected).abs().max():.1e}")
     assert expected[-1] < expected[0] / 10
-    torch.testing.assert_close(curve, expected, atol=1e-3, rtol=0)
+    # Training magnifies rounding. The gaps reach 4e-7 in 20 steps and 2e-5 in all, and torch's own curve moves
+    # by 4e-7 and 6e-6 when its first weights move by one rounding. Offsets that are 0.1% off give 3e-5 and 2e-2.
+    torch.testing.assert_close(curve[:20], expected[:20], atol=2e-6, rtol=0)
+    torch.testing.assert_close(curve, expected, atol=1e-4, rtol=0)

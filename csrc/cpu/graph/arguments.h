@@ -10,8 +10,8 @@ namespace sizegen::graph {
 
 // `packed_axis`, if any, must have a stride of one element. The other strides are free.
 template <class T, int kFlags>
-void require_array(const char* name, const pybind11::array_t<T, kFlags>& array, std::initializer_list<Index> least_shape,
-                   int packed_axis = -1) {
+void require_array(const char* name, const pybind11::array_t<T, kFlags>& array,
+                   std::initializer_list<Index> least_shape, int packed_axis = -1) {
   bool fits = array.ndim() == Index(least_shape.size());
   fits = fits && (array.size() == 0 || reinterpret_cast<std::uintptr_t>(array.data()) % sizeof(T) == 0);
   for (int axis = 0; fits && axis < array.ndim(); ++axis) {

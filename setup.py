@@ -1,6 +1,7 @@
 """Builds the native modules with ninja. None links libtorch, so one build serves every torch version.
 
-A source named `*.simd.cpp` is compiled once for each instruction set, with SIZEGEN_ISA naming it.
+A source named `*.simd.cpp` is compiled once for each instruction set, with SIZEGEN_ISA naming it. Those in
+a folder called `terms` are listed by name in the macro SIZEGEN_FOR_EACH_TERM.
 """
 
 import os
@@ -42,7 +43,7 @@ CUDA_TARGETS = cuda_targets() if NVCC else ""
 
 
 def native_module(name: str, folder: str, *, optional: bool = False) -> Extension:
-    sources = sorted(str(path) for path in Path(folder).iterdir() if path.suffix in (".cpp", ".cu"))
+    sources = sorted(str(path) for path in Path(folder).rglob("*") if path.suffix in (".cpp", ".cu"))
     headers = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in (".h", ".cuh"))
     return Extension(f"sizegen.{name}", sources, depends=headers, optional=optional)
 
@@ -73,14 +74,15 @@ def write_build_file(writer: ninja.Writer, sources: list[Path], module: Path) ->
     # The CUDA kernels, which the tests also run on the host, read memory as more than one type.
     host_flags = "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"
     writer.rule("cu", f"{NVCC} {common} {CUDA_TARGETS} {host_flags}", **tracked)
+    terms = [source.name.split(".")[0] for source in sources if source.parent.name == "terms"]
+    listing = shlex.quote("-DSIZEGEN_FOR_EACH_TERM(X,isa)=" + " ".join(f"X(isa,{name})" for name in terms))
     objects = []
     for source in sources:
         targets = INSTRUCTION_SETS if source.name.endswith(".simd.cpp") else {"baseline": ""}
         for name, flags in targets.items():
-            variables = {"isa": f"-DSIZEGEN_ISA={name} {flags}"}
-            objects += writer.build(
-                f"{source.name}.{name}.o", source.suffix[1:], str(source), variables=variables
-            )
+            variables = {"isa": f"-DSIZEGEN_ISA={name} {flags} {listing if source.stem == 'module' else ''}"}
+            target = f"{source.parent.name}/{source.name}.{name}.o"
+            objects += writer.build(target, source.suffix[1:], str(source), variables=variables)
     if any(source.suffix == ".cu" for source in sources):
         writer.rule("link", f"{NVCC} -shared {CUDA_TARGETS} $in -o $out")
     else:
@@ -97,7 +99,7 @@ if NVCC:
     modules.append(native_module("_graph_cuda", "csrc/cuda", optional=True))
 
 setup(
-    packages=sorted({*find_packages(include=["sizegen*"]), "sizegen.kernels"}),
+    packages=sorted({*find_packages(include=["sizegen*"]), "sizegen.kernels", "sizegen.kernels.terms"}),
     ext_modules=modules,
     cmdclass={"build_ext": NinjaBuild},
 )

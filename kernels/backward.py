@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 
 from sizegen.kernels.logits import dropout_factors, dropout_salts, exponential, tile_logits
-from sizegen.kernels.structs import INFINITY, Inputs, Place, Tokens, View, Work
-from sizegen.kernels.term_gradients import add_tile, store_sums, zero_sums
+from sizegen.kernels.structs import INFINITY, Inputs, Place, Softmax, Tile, Tokens, View, Work, decoded
+from sizegen.kernels.terms import differentiate_terms, prepare_terms, store_sums, zero_sums
 from sizegen.kernels.tiles import (
     add_features,
-    add_shared_features,
+    features,
     load_features,
     load_quad,
     load_row,
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
     # g . O_i; and one that is unused.
     rows: View
     along_value: View | None  # g . v_j, when pooling
-    end: None = None
+    end: int = 1
 
 
 @triton.jit
@@ -49,14 +49,12 @@ def _along_pooled(tile: tl.tensor, saved: Saved, place: Place, V: tl.constexpr) 
 
 
 @triton.jit
-def prepare_rows(
-    output: View, largest: View, reciprocal: View, row_weight: View, saved: Saved, work: Work, V: tl.constexpr
-) -> None:
+def prepare_rows(state: Softmax, row_weight: View, saved: Saved, work: Work, V: tl.constexpr) -> None:
     """Fills `saved.rows`."""
     place = locate(work, V, False)
     rows = tokens(place.start, place.row_stop, V.outer, False)
-    tile = load_features(output, place.batch, place.head, rows, V.value_size).to(tl.float32)
-    factor = load_vector(reciprocal, place.batch, place.head, rows)
+    tile = load_features(state.output, place.batch, place.head, rows, V.value_size).to(tl.float32)
+    factor = load_vector(state.statistics, place.batch, place.head, rows, 1)
     if V.pool:
         along_output = _along_pooled(tile, saved, place, V)
         if row_weight is not None:
@@ -65,7 +63,11 @@ def prepare_rows(
         upstream = load_features(saved.upstream, place.batch, place.head, rows, V.value_size)
         along_output = tl.sum(tile * upstream.to(tl.float32), 1)
     store_vector(
-        saved.rows, place.batch, place.head, rows, load_vector(largest, place.batch, place.head, rows)
+        saved.rows,
+        place.batch,
+        place.head,
+        rows,
+        load_vector(state.statistics, place.batch, place.head, rows),
     )
     store_vector(saved.rows, place.batch, place.head, rows, factor, 1)
     store_vector(saved.rows, place.batch, place.head, rows, along_output, 2)
@@ -76,7 +78,9 @@ def prepare_keys(value: View, heads_per_key: tl.tensor, saved: Saved, work: Work
     """Fills `saved.along_value`."""
     place = locate(work, V, True)
     keys = tokens(place.start, place.key_stop, V.outer, False)
-    tile = load_features(value, place.batch, place.head // heads_per_key, keys, V.value_size).to(tl.float32)
+    tile = load_features(value, place.batch, place.head // decoded(heads_per_key), keys, V.value_size).to(
+        tl.float32
+    )
     store_vector(saved.along_value, place.batch, place.head, keys, _along_pooled(tile, saved, place, V))
 
 
@@ -104,9 +108,9 @@ def query_gradients(
     place = locate(work, V, False)
     if place.inner_start >= place.inner_stop:
         return
-    rows = tokens(place.start, place.row_stop, V.outer, V.whole_rows)
-    key_head = place.head // inputs.heads_per_key
-    salts = dropout_salts(inputs, work, place)
+    rows = tokens(place.start, place.row_stop, V.outer, V.whole)
+    key_head = place.head // decoded(inputs.heads_per_key)
+    salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     query = load_features(inputs.query, place.batch, place.head, rows, V.size)
     largest, factor, along_output = _saved_rows(saved, place, rows)
     baseline = factor * along_output
@@ -117,26 +121,27 @@ def query_gradients(
     query_sum = zero_features(V.outer, V.size)
     sums = zero_sums(V)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        keys = tokens(start, place.key_stop, V.inner, V.whole_keys)
+        keys = tokens(start, place.key_stop, V.inner, V.whole)
         key = load_features(inputs.key, place.batch, key_head, keys, V.size)
-        logits, reused = tile_logits(query, key, inputs, place, rows, keys, V, False)
+        tile = Tile(place, rows, keys, rows)
+        logits, reused = tile_logits(query, key, inputs, prepared, tile, V, False)
         if V.pool:
             along_value = load_vector(saved.along_value, place.batch, place.head, keys)[None, :]
         else:
             value = load_features(inputs.value, place.batch, key_head, keys, V.value_size)
             along_value = tl.dot(upstream, tl.trans(value), input_precision=V.precision)
         if inputs.seed is not None:
-            along_value *= dropout_factors(inputs, salts, place, rows, keys, False)
+            along_value *= dropout_factors(inputs, salts, tile, False)
         gradient = exponential(logits - largest[:, None], V) * (
             along_value * factor[:, None] - baseline[:, None]
         )
         if of_query is not None:
             query_sum = tl.dot((gradient * lift).to(key.dtype), key, query_sum, input_precision=V.precision)
-        sums = add_tile(sums, of_terms, inputs.terms, place, rows, keys, gradient, reused, V, False)
+        sums = differentiate_terms(sums, of_terms, inputs.terms, prepared, tile, gradient, reused, V, False)
 
     if of_query is not None:
-        add_features(of_query, place.slot, place.head, rows, query_sum * (inputs.scale / lift), V.size)
-    store_sums(sums, of_terms, inputs.terms, place, rows, V)
+        add_features(of_query, place, rows, query_sum * (inputs.scale / lift))
+    store_sums(sums, of_terms, inputs.terms, prepared, place, rows, V, False)
 
 
 @triton.jit
@@ -154,9 +159,9 @@ def key_gradients(
     place = locate(work, V, True)
     if place.inner_start >= place.inner_stop:
         return
-    keys = tokens(place.start, place.key_stop, V.outer, V.whole_keys)
-    key_head = place.head // inputs.heads_per_key
-    salts = dropout_salts(inputs, work, place)
+    keys = tokens(place.start, place.key_stop, V.outer, V.whole)
+    key_head = place.head // decoded(inputs.heads_per_key)
+    salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     key = load_features(inputs.key, place.batch, key_head, keys, V.size)
     lift = _lift(saved, place, key, V)
     if V.pool:
@@ -169,11 +174,16 @@ def key_gradients(
     key_sum = zero_features(V.outer, V.size)
     sums = zero_sums(V)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        rows = tokens(start, place.row_stop, V.inner, V.whole_rows)
+        rows = tokens(start, place.row_stop, V.inner, V.whole)
         query = load_features(inputs.query, place.batch, place.head, rows, V.size)
-        logits, reused = tile_logits(key, query, inputs, place, rows, keys, V, True)
+        tile = Tile(place, rows, keys, keys)
+        logits, reused = tile_logits(key, query, inputs, prepared, tile, V, True)
         largest, factor, along_output = _saved_rows(saved, place, rows)
-        shares = exponential(logits - largest[None, :], V) * factor[None, :]
+        below = logits - largest[None, :]
+        if key.dtype == tl.float32 or len(V.kinds) > 0:
+            # A transposed float32 product may differ in its last bit, which beside 1e10 would overflow `exp`.
+            below = tl.minimum(below, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        shares = exponential(below, V) * factor[None, :]
         if V.pool:
             along_value = own_along_value
         else:
@@ -181,7 +191,7 @@ def key_gradients(
             along_value = tl.dot(value, tl.trans(upstream), input_precision=V.precision)
         kept = shares
         if inputs.seed is not None:
-            dropout = dropout_factors(inputs, salts, place, rows, keys, True)
+            dropout = dropout_factors(inputs, salts, tile, True)
             kept, along_value = shares * dropout, along_value * dropout
 
         if of_value is not None:
@@ -196,19 +206,20 @@ def key_gradients(
             if of_query is not None:
                 part = tl.dot(tl.trans(rounded), key, input_precision=V.precision) * (inputs.scale / lift)
                 if not BULK:
-                    add_shared_features(of_query, place.batch, place.head, rows, part, V.size)
+                    addresses = features(of_query, place.batch, place.head, rows, V.size)
+                    tl.atomic_add(addresses, part, mask=rows.valid[:, None], sem="relaxed")
                 else:  # a tensor descriptor, whose copy engine adds the tile in the background
                     of_query.atomic_add(
                         [place.batch, place.head, start, 0], part.reshape(1, 1, V.inner, V.size)
                     )
-        sums = add_tile(sums, of_terms, inputs.terms, place, rows, keys, gradient, reused, V, True)
+        sums = differentiate_terms(sums, of_terms, inputs.terms, prepared, tile, gradient, reused, V, True)
 
     if of_key is not None:
-        add_features(of_key, place.slot, place.head, keys, key_sum * (inputs.scale / lift), V.size)
+        add_features(of_key, place, keys, key_sum * (inputs.scale / lift))
     if of_value is not None:
         if V.pool:
             value_sum = (
                 value_sum[:, None] * load_row(saved.upstream, place.group, place.head, V.value_size)[None, :]
             )
-        add_features(of_value, place.slot, place.head, keys, value_sum, V.value_size)
-    store_sums(sums, of_terms, inputs.terms, place, keys, V)
+        add_features(of_value, place, keys, value_sum)
+    store_sums(sums, of_terms, inputs.terms, prepared, place, keys, V, True)

@@ -1,40 +1,22 @@
-"""The forward pass: a softmax kept as a mergeable (largest logit, sum) pair for each row."""
-
-from typing import NamedTuple
+"""The forward pass: an online softmax, whose states over several splits of the keys are merged afterwards."""
 
 import triton
 import triton.language as tl
 
 from sizegen.kernels.logits import dropout_factors, dropout_salts, exponential, tile_logits
-from sizegen.kernels.structs import INFINITY, Inputs, Place, Tokens, View, Work
+from sizegen.kernels.structs import INFINITY, Inputs, Place, Softmax, Tile, Tokens, View, Work, decoded
+from sizegen.kernels.terms import prepare_terms
 from sizegen.kernels.tiles import (
     address,
+    features,
     load_features,
     load_vector,
     locate,
-    padded,
-    store_features,
     store_vector,
     tokens,
     zero_features,
     zero_vector,
 )
-
-
-class Results(NamedTuple):
-    output: View | None
-    largest: View | None  # +inf for a row with nothing visible, which makes its shares 0 in the backward pass
-    reciprocal: View | None  # of the row's sum
-    pooled: View | None  # one token for each tile: its weighted sum
-    end: None = None
-
-
-class Parts(NamedTuple):
-    """The unnormalised state of each split of the keys. An empty split leaves its `largest` at -inf."""
-
-    output: View
-    largest: View
-    total: View
 
 
 @triton.jit
@@ -46,83 +28,99 @@ def _raise_largest(largest: tl.tensor, candidate: tl.tensor, V: tl.constexpr) ->
 
 
 @triton.jit
-def _finish(
-    results: Results,
-    row_weight: View,
-    place: Place,
-    rows: Tokens,
-    output: tl.tensor,
-    largest: tl.tensor,
-    total: tl.tensor,
-    V: tl.constexpr,
-) -> None:
+def _truncated(shares: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """The leading bits, which that type holds exactly. Converting to it and back would be several times slower."""
+    dropped: tl.constexpr = 16 if tl.bfloat16 == HALF else 13
+    return (shares.to(tl.int32, bitcast=True) & -(1 << dropped)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _normalise(
+    row_weight: View, place: Place, rows: Tokens, output: tl.tensor, largest: tl.tensor, total: tl.tensor
+) -> tl.tuple:
+    """The three parts of a softmax state, and the rows' weights."""
     weight = tl.where(rows.valid, 1.0, 0.0)
     if row_weight is not None:
         weight = load_vector(row_weight, place.batch, 0, rows)
     blank = (total == 0) | (weight == 0)
     reciprocal = tl.where(blank, 0.0, tl.div_rn(1.0, tl.where(blank, 1.0, total)))
     output = tl.where(blank[:, None], 0.0, output * reciprocal[:, None])
-    if results.output is not None:
-        store_features(results.output, place.batch, place.head, rows, output, V.value_size)
-        store_vector(results.largest, place.batch, place.head, rows, tl.where(blank, INFINITY, largest))
-        store_vector(results.reciprocal, place.batch, place.head, rows, reciprocal)
-    if V.pool:
-        columns = tl.arange(0, padded(V.value_size))
-        addresses = address(results.pooled, place.batch, place.head, place.tile, columns)
-        tl.store(addresses, tl.sum(output * weight[:, None], 0), mask=columns < V.value_size)
+    return output, tl.where(blank, INFINITY, largest), reciprocal, weight
 
 
 @triton.jit
-def attend(inputs: Inputs, work: Work, results: Results, parts: Parts, V: tl.constexpr) -> None:
-    """Writes `results`; or, when the keys are split, `parts` for `merge_splits`."""
+def _store(state: Softmax, pooled: View, place: Place, rows: Tokens, normalised: tl.tuple) -> None:
+    """`pooled` has one token for each tile: its weighted sum."""
+    output, largest, reciprocal, weight = normalised
+    if state is not None:
+        addresses = features(state.output, place.slot, place.head, rows, output.shape[1])
+        tl.store(addresses, output, mask=rows.valid[:, None])
+        store_vector(state.statistics, place.slot, place.head, rows, largest, 0)
+        store_vector(state.statistics, place.slot, place.head, rows, reciprocal, 1)
+    if pooled is not None:
+        sums = address(pooled, place.batch, place.head, place.tile, tl.arange(0, output.shape[1]))
+        tl.store(sums, tl.sum(output * weight[:, None], 0))
+
+
+@triton.jit
+def attend(inputs: Inputs, work: Work, state: Softmax, pooled: View, parts: Softmax, V: tl.constexpr) -> None:
+    """Writes `state` and `pooled`; or, when the keys are split, `parts` for `merge_splits`."""
     place = locate(work, V, False)
     # Only a split can be empty. Leaving early also matters for speed: beside a path that skips the loop, ptxas
     # may serialise the matrix instructions.
     if place.inner_start >= place.inner_stop:
         return
-    rows = tokens(place.start, place.row_stop, V.outer, V.whole_rows)
-    key_head = place.head // inputs.heads_per_key
-    salts = dropout_salts(inputs, work, place)
+    rows = tokens(place.start, place.row_stop, V.outer, V.whole)
+    key_head = place.head // decoded(inputs.heads_per_key)
+    salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     query = load_features(inputs.query, place.batch, place.head, rows, V.size)
 
     largest = zero_vector(V.outer) - INFINITY
     total = zero_vector(V.outer)
     output = zero_features(V.outer, V.value_size)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        keys = tokens(start, place.key_stop, V.inner, V.whole_keys)
+        keys = tokens(start, place.key_stop, V.inner, V.whole)
+        tile = Tile(place, rows, keys, rows)
         key = load_features(inputs.key, place.batch, key_head, keys, V.size)
-        logits = tile_logits(query, key, inputs, place, rows, keys, V, False)[0]
+        logits = tile_logits(query, key, inputs, prepared, tile, V, False)[0]
         largest, finite, shrink = _raise_largest(largest, tl.max(logits, 1), V)
         shares = exponential(logits - finite[:, None], V)
         total = total * shrink + tl.sum(shares, 1)
         if inputs.seed is not None:
-            shares *= dropout_factors(inputs, salts, place, rows, keys, False)
+            shares *= dropout_factors(inputs, salts, tile, False)
         value = load_features(inputs.value, place.batch, key_head, keys, V.value_size)
-        output = tl.dot(shares.to(value.dtype), value, output * shrink[:, None], input_precision=V.precision)
+        output *= shrink[:, None]
+        if V.exact:
+            rounded = _truncated(shares, value.dtype)
+            output = tl.dot(rounded.to(value.dtype), value, output)
+            shares -= rounded
+        output = tl.dot(shares.to(value.dtype), value, output, input_precision=V.precision)
 
-    if parts is None:
-        _finish(results, inputs.row_weight, place, rows, output, largest, total, V)
+    normalised = _normalise(inputs.row_weight, place, rows, output, largest, total)
+    if decoded(work.splits) == 1:
+        _store(state, pooled, place, rows, normalised)
     else:
-        store_features(parts.output, place.slot, place.head, rows, output, V.value_size)
-        store_vector(parts.largest, place.slot, place.head, rows, largest)
-        store_vector(parts.total, place.slot, place.head, rows, total)
+        _store(parts, None, place, rows, normalised)
 
 
 @triton.jit
 def merge_splits(
-    row_weight: View, work: Work, results: Results, parts: Parts, splits: tl.tensor, V: tl.constexpr
+    row_weight: View, work: Work, state: Softmax, pooled: View, parts: Softmax, V: tl.constexpr
 ) -> None:
+    """Runs one program for each tile of rows, however many splits `work` names. An empty split left zeros."""
     place = locate(work, V, False)
-    rows = tokens(place.start, place.row_stop, V.outer, V.whole_rows)
+    rows = tokens(place.start, place.row_stop, V.outer, False)
     largest = zero_vector(V.outer) - INFINITY
     total = zero_vector(V.outer)
     output = zero_features(V.outer, V.value_size)
-    for split in range(splits):
-        slot = split * work.batch + place.batch
-        part_largest = load_vector(parts.largest, slot, place.head, rows)
-        largest, finite, shrink = _raise_largest(largest, part_largest, V)
-        share = exponential(part_largest - finite, V)
-        total = total * shrink + share * load_vector(parts.total, slot, place.head, rows)
+    for split in range(decoded(work.splits)):
+        slot = split * decoded(work.batch) + place.batch
+        reciprocal = load_vector(parts.statistics, slot, place.head, rows, 1)
+        blank = reciprocal == 0
+        own_largest = tl.where(blank, -INFINITY, load_vector(parts.statistics, slot, place.head, rows, 0))
+        largest, finite, shrink = _raise_largest(largest, own_largest, V)
+        share = tl.div_rn(exponential(own_largest - finite, V), tl.where(blank, 1.0, reciprocal))
+        total = total * shrink + share
         part = load_features(parts.output, slot, place.head, rows, V.value_size)
         output = output * shrink[:, None] + share[:, None] * part
-    _finish(results, row_weight, place, rows, output, largest, total, V)
+    _store(state, pooled, place, rows, _normalise(row_weight, place, rows, output, largest, total))

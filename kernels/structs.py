@@ -1,27 +1,30 @@
 """The structures that the kernels take. Triton flattens them into scalar arguments.
 
-A structure that holds others ends with `end`, always None. Without a constant in last place, Triton 3.6 forgets
-the constants of the inner structures (strides of 1, say) on entering a loop.
+A structure that holds others ends with `end`, always 1. Without a constant in last place, Triton 3.6 forgets
+the constants of the inner structures (strides of 1, say) on entering a loop. Nor can it compare a structure that
+holds None with None.
+
+Triton compiles anew whenever an integer in a structure becomes 1 or a multiple of 16, or stops being one. So
+whatever varies from call to call travels as an odd number above 1, from `coded`, and is then `decoded`.
 """
 
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
-
-# What a term adds to the logit of query i and key j.
-PAIR_VALUES = tl.constexpr(0)  # rows[i, j]
-PAIR_FLAGS = tl.constexpr(1)  # -inf where rows[i, j] is 0
-KEY_VALUES = tl.constexpr(2)  # keys[j]
-KEY_FLAGS = tl.constexpr(3)  # -inf where keys[j] is 0
-DISTANCE = tl.constexpr(4)  # table[0] * |rows[i] - keys[j]|
-RADIAL = tl.constexpr(5)  # table, interpolated at number * |rows[i] - keys[j]|
-OFFSET = tl.constexpr(6)  # table[clamp(j - i + number)]
-LOW_RANK = tl.constexpr(7)  # rows[i] . keys[j]
-HOPS = tl.constexpr(8)  # table[rows[i, j]]
-WALKS = tl.constexpr(9)  # sum over s of table[s] * rows[s, i, j], with s in the place of the batch
+from torch import Tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
+
+
+def coded(number: int) -> int:
+    return 2 * number + 3 if number >= 0 else 2 * number + 1
+
+
+@triton.jit
+def decoded(number: tl.tensor) -> tl.tensor:
+    return (number >> 1) - (number > 0).to(tl.int32)
 
 
 class View(NamedTuple):
@@ -34,62 +37,108 @@ class View(NamedTuple):
     column: int
 
 
-class Term(NamedTuple):
-    """One summand of the logits. The same structure holds the buffers for its gradients."""
+class CodedView(NamedTuple):
+    """A View whose strides are odd: 2 s + 3 for the first two, and 2 s - 1, which keeps a 1, for the others."""
 
-    table: View | None
-    rows: View | None
-    keys: View | None
-    length: int = 0  # of the table
-    number: float = 0
-    end: None = None
+    data: Any
+    batch: int
+    head: int
+    token: int
+    column: int
+    end: int = 1
+
+
+def view(tensor: Tensor, *, aligned: bool = False) -> Any:
+    """Of a tensor that is per head, `(H, columns)`; per token, `(B, H, tokens)`; or has all four dimensions.
+
+    Only if it is `aligned` at every length may the compiler see its strides. Of the others, it learns just which
+    of the last two is 1.
+    """
+    shape, strides = tensor.shape, tensor.stride()
+    if len(shape) == 2:
+        return CodedView(tensor, 3, 3 if shape[0] == 1 else 2 * strides[0] + 3, -1, 2 * strides[1] - 1)
+    batch, head, token = 0 if shape[0] == 1 else strides[0], 0 if shape[1] == 1 else strides[1], strides[2]
+    column = 0 if len(shape) == 3 or shape[3] == 1 else strides[3]
+    if aligned:
+        return View(tensor, batch, head, 0 if shape[2] == 1 else token, column)
+    return CodedView(tensor, 2 * batch + 3, 2 * head + 3, 2 * token - 1, 2 * column - 1)
+
+
+@triton.jit
+def strides_of(view: View) -> tl.tuple:
+    if len(view) == 5:
+        return view.batch, view.head, view.token, view.column
+    else:
+        return (view.batch >> 1) - 1, (view.head >> 1) - 1, (view.token >> 1) + 1, (view.column >> 1) + 1
+
+
+class Packing(NamedTuple):
+    """What a term's `pack` may know of the call."""
+
+    unit: float
+    whole: bool
+    ragged: bool
+
+    def pair_view(self, tensor: Tensor) -> View:
+        """With whole tiles, per-pair operands are aligned. Unlike a per-token one, they may be shared by all rows."""
+        own = view(tensor, aligned=self.whole)
+        return own._replace(token=-1) if not self.whole and tensor.shape[2] == 1 else own
 
 
 class Inputs(NamedTuple):
     query: View
     key: View
     value: View
-    terms: tuple[Term, ...]
+    terms: tuple[Any, ...]  # each term's `Operands`
     log_mass: View | None
     row_weight: View | None
     seed: Any
     scale: float
-    dropout_threshold: int  # a pair is kept when its 31 random bits reach this
+    dropout_threshold: int  # coded; a pair is kept when its 29 random bits reach this
     dropout_gain: float
-    heads_per_key: int
-    end: None = None
+    heads_per_key: int  # coded
+    end: int = 1
+
+
+class Softmax(NamedTuple):
+    """`Softmax` of sizegen/_attention/call.py."""
+
+    output: View
+    statistics: (
+        View  # two columns: the largest logit, +inf if no key is visible; and the reciprocal of the sum
+    )
+    end: int = 1
 
 
 class Work(NamedTuple):
-    """How programs map to work. Rows count from the block's first row; keys from the whole problem's first."""
+    """How programs map to work. Every integer is coded."""
 
+    plan: Any  # of sizegen/_attention/plan.py, with one row for each outer tile
+    tiles: int
     batch: int
     heads: int
-    rows: int
-    keys: int
     first_row: int
-    tiles: int
     splits: int  # programs that share one outer tile, each with a part of the inner loop
-    ragged: Any  # (tiles, 4): each tile's first token, and its segment's first token, end and index; or None
 
 
 class Variant(NamedTuple):
     """Everything that is fixed when a kernel is compiled."""
 
-    kinds: tuple[int, ...]
-    sizes: tuple[int, ...]  # of each term: coordinates, rank, steps, or a bound on the length of a HOPS table
-    size: int  # E
+    size: int  # E and Ev, padded to powers of two from 16
     value_size: int
     outer: int  # tile sides
     inner: int
-    stages: int  # of the inner loop's pipeline, which then prefetches the terms' loads too
-    precision: str  # of float32 matrix products
-    causal: bool
     pool: bool
-    whole_rows: bool  # every tile of rows is full
-    whole_keys: bool
     # Logits are kept in base 2, which saves a product, unless a float mask could overflow that.
     unit: float  # what logits and tables are multiplied by: log2(e), or 1
+    kinds: tuple[str, ...] = ()  # the names of the terms' modules
+    sizes: tuple[int, ...] = ()  # of each term, as its `pack` gives it
+    sources: str = ""  # a digest of those modules, whose changes Triton's cache would not notice
+    stages: int = 1  # of the inner loop's pipeline, which then prefetches the terms' loads too
+    precision: str = "tf32x3"  # of the features' products, if they are float32
+    exact: bool = False  # the shares are not rounded before they meet the values
+    causal: bool = False
+    whole: bool = False  # every tile is full
 
 
 class Place(NamedTuple):
@@ -102,7 +151,7 @@ class Place(NamedTuple):
     group: Any  # what it pools into: its batch or segment
     start: Any  # of its outer tile
     row_stop: Any
-    key_start: Any
+    key_origin: Any  # the key in column 0 of a panel
     key_stop: Any
     inner_start: Any
     inner_stop: Any
@@ -115,3 +164,12 @@ class Tokens(NamedTuple):
     start: Any
     index: Any
     valid: Any
+
+
+class Tile(NamedTuple):
+    """The pairs that a term works on; made inside a kernel."""
+
+    place: Place
+    rows: Tokens
+    keys: Tokens
+    outer: Tokens  # the rows or the keys, whichever the program owns

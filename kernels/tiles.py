@@ -3,68 +3,53 @@
 import triton
 import triton.language as tl
 
-from sizegen.kernels.structs import Place, Tokens, View, Work
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """Matrix units take sides that are powers of two, from 16."""
-    return max(16, 1 << (size - 1).bit_length())
+from sizegen.kernels.structs import Place, Tile, Tokens, View, Work, decoded, strides_of
 
 
 @triton.jit
 def locate(work: Work, V: tl.constexpr, OF_KEYS: tl.constexpr) -> Place:
     """Heads vary fastest, so that programs which run together share a panel in the L2 cache."""
-    program = tl.program_id(0)
-    head = program % work.heads
-    tile = program // work.heads % work.tiles
-    slot = program // work.heads // work.tiles
-    batch = slot % work.batch
+    program, heads, tiles, batches = (
+        tl.program_id(0),
+        decoded(work.heads),
+        decoded(work.tiles),
+        decoded(work.batch),
+    )
+    tile = program // heads % tiles
+    slot = program // heads // tiles
+    batch = slot % batches
     if V.causal and not OF_KEYS:
-        tile = work.tiles - 1 - tile  # the longest loops go first
+        tile = tiles - 1 - tile  # the longest loops go first
 
-    zero = program * 0  # a run-time value, also where Triton has made a size of 1 a constant
-    if work.ragged is None:
-        group, start, key_start, key_stop = batch, tile * V.outer, zero, zero + work.keys
-        row_start, row_stop = zero, zero + work.rows
-    else:
-        entry = work.ragged + 4 * tile
-        start, key_start, key_stop, group = (
-            tl.load(entry),
-            tl.load(entry + 1),
-            tl.load(entry + 2),
-            tl.load(entry + 3),
+    planned = work.plan + 6 * tile
+    start, stop, first, last = (
+        tl.load(planned),
+        tl.load(planned + 1),
+        tl.load(planned + 2),
+        tl.load(planned + 3),
+    )
+    origin = tl.load(planned + 4)
+    if V.whole:
+        start, first, origin = (
+            tl.multiple_of(start, 16),
+            tl.multiple_of(first, 16),
+            tl.multiple_of(origin, 16),
         )
-        row_start = tl.maximum(key_start - work.first_row, 0)
-        row_stop = tl.minimum(key_stop - work.first_row, work.rows)
-
-    if OF_KEYS:
-        inner_start, inner_stop = row_start, row_stop
-        if V.causal:
-            inner_start += tl.maximum(start - work.first_row - row_start, 0) // V.inner * V.inner
-    else:
-        inner_start, inner_stop = key_start, key_stop
-        if V.causal:
-            inner_stop = tl.minimum(key_stop, work.first_row + start + V.outer)
-    share = tl.cdiv(tl.maximum(inner_stop - inner_start, 0), V.inner * work.splits) * V.inner
-    inner_start += slot // work.batch * share
-    inner_stop = tl.minimum(inner_stop, inner_start + share)
-    first_row = zero + work.first_row
+    share = tl.cdiv(tl.maximum(last - first, 0), V.inner * decoded(work.splits)) * V.inner
+    inner_start = first + slot // batches * share
     return Place(
         batch,
-        head,
+        program % heads,
         slot,
         tile,
-        group,
+        batch + tl.load(planned + 5),  # one of them is 0
         start,
-        row_stop,
-        key_start,
-        key_stop,
+        last if OF_KEYS else stop,
+        origin,
+        stop if OF_KEYS else last,
         inner_start,
-        inner_stop,
-        first_row,
+        tl.minimum(last, inner_start + share),
+        decoded(work.first_row),
     )
 
 
@@ -81,7 +66,7 @@ def zero_vector(COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def zero_features(COUNT: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.zeros([COUNT, padded(SIZE)], tl.float32)
+    return tl.zeros([COUNT, SIZE], tl.float32)
 
 
 @triton.jit
@@ -97,32 +82,31 @@ def of_keys(vector: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def address(view: View, batch: tl.tensor, head: tl.tensor, token: tl.tensor, column: tl.tensor) -> tl.tensor:
-    base = view.data + (tl.cast(batch, tl.int64) * view.batch + tl.cast(head, tl.int64) * view.head)
-    return base + tl.cast(token, tl.int64) * view.token + tl.cast(column, tl.int64) * view.column
+    by_batch, by_head, by_token, by_column = strides_of(view)
+    base = view.data + (tl.cast(batch, tl.int64) * by_batch + tl.cast(head, tl.int64) * by_head)
+    return base + tl.cast(token, tl.int64) * by_token + tl.cast(column, tl.int64) * by_column
 
 
 @triton.jit
-def vector_addresses(
-    view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, column: tl.tensor
-) -> tl.tensor:
-    # A scalar plus constant offsets, so that a loop does no 64-bit products for each element.
-    steps = tl.arange(0, side.index.shape[0]).to(tl.int64) * view.token
-    return address(view, batch, head, side.start, column) + steps
+def _token_steps(view: View, side: Tokens) -> tl.tensor:
+    """Added to a scalar address, these constant offsets spare a loop its 64-bit products for each element."""
+    return tl.arange(0, side.index.shape[0]).to(tl.int64) * strides_of(view)[2]
 
 
 @triton.jit
 def load_vector(
     view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, column: tl.tensor = 0, other: tl.tensor = 0.0
 ) -> tl.tensor:
-    return tl.load(vector_addresses(view, batch, head, side, column), mask=side.valid, other=other)
+    addresses = address(view, batch, head, side.start, column) + _token_steps(view, side)
+    return tl.load(addresses, mask=side.valid, other=other)
 
 
 @triton.jit
 def load_quad(view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, column: tl.tensor) -> tl.tuple:
     """Four neighbouring float32 columns, 16 aligned bytes a token. Each warp would fetch a lone one anew."""
-    steps = tl.arange(0, side.index.shape[0])[:, None].to(tl.int64) * view.token
-    addresses = address(view, batch, head, side.start, column) + (steps + tl.arange(0, 4)[None, :])
-    quad = tl.load(tl.multiple_of(addresses, [16, 16]), mask=side.valid[:, None], other=0.0)
+    offsets = _token_steps(view, side)[:, None] + tl.arange(0, 4)[None, :]
+    addresses = tl.multiple_of(address(view, batch, head, side.start, column) + offsets, [16, 16])
+    quad = tl.load(addresses, mask=side.valid[:, None], other=0.0)
     even, odd = tl.split(quad.reshape(side.index.shape[0], 2, 2))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
@@ -133,105 +117,55 @@ def load_quad(view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, colum
 def store_vector(
     view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, vector: tl.tensor, column: tl.tensor = 0
 ) -> None:
-    tl.store(vector_addresses(view, batch, head, side, column), vector, mask=side.valid)
+    tl.store(
+        address(view, batch, head, side.start, column) + _token_steps(view, side), vector, mask=side.valid
+    )
 
 
 @triton.jit
-def add_vector(
-    view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, column: tl.tensor, vector: tl.tensor
-) -> None:
-    """Only this program adds here. The atomic merely spares it the wait for a load."""
-    tl.atomic_add(vector_addresses(view, batch, head, side, column), vector, mask=side.valid, sem="relaxed")
+def add_vector(view: View, place: Place, side: Tokens, column: tl.tensor, vector: tl.tensor) -> None:
+    """To this program's partial results. No other adds there; the atomic merely spares it the wait for a load."""
+    addresses = address(view, place.slot, place.head, side.start, column) + _token_steps(view, side)
+    tl.atomic_add(addresses, vector, mask=side.valid, sem="relaxed")
 
 
 @triton.jit
-def _features(view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, SIZE: tl.constexpr) -> tl.tuple:
-    steps, columns = tl.arange(0, side.index.shape[0]).to(tl.int64), tl.arange(0, padded(SIZE))
-    offsets = steps[:, None] * view.token + columns[None, :].to(tl.int64) * view.column
-    mask = side.valid[:, None]
-    if padded(SIZE) != SIZE:
-        mask = mask & (columns < SIZE)[None, :]
-    return address(view, batch, head, side.start, 0) + offsets, mask
+def features(view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, SIZE: tl.constexpr) -> tl.tensor:
+    """The addresses of a tile of features, whose columns are contiguous."""
+    offsets = _token_steps(view, side)[:, None] + tl.arange(0, SIZE)[None, :]
+    return address(view, batch, head, side.start, 0) + offsets
 
 
 @triton.jit
 def load_features(
     view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, SIZE: tl.constexpr
 ) -> tl.tensor:
-    addresses, mask = _features(view, batch, head, side, SIZE)
-    return tl.load(addresses, mask=mask, other=0.0)
+    return tl.load(features(view, batch, head, side, SIZE), mask=side.valid[:, None], other=0.0)
 
 
 @triton.jit
-def store_features(
-    view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, tile: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    addresses, mask = _features(view, batch, head, side, SIZE)
-    tl.store(addresses, tile, mask=mask)
-
-
-@triton.jit
-def add_features(
-    view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, tile: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    addresses, mask = _features(view, batch, head, side, SIZE)
+def add_features(view: View, place: Place, side: Tokens, tile: tl.tensor) -> None:
+    """To this program's partial results."""
+    addresses, mask = features(view, place.slot, place.head, side, tile.shape[1]), side.valid[:, None]
     tl.store(addresses, tl.load(addresses, mask=mask, other=0.0) + tile, mask=mask)
-
-
-@triton.jit
-def add_shared_features(
-    view: View, batch: tl.tensor, head: tl.tensor, side: Tokens, tile: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    """For features that other programs add to as well."""
-    addresses, mask = _features(view, batch, head, side, SIZE)
-    tl.atomic_add(addresses, tile, mask=mask, sem="relaxed")
 
 
 @triton.jit
 def load_row(view: View, batch: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The features of a tensor that has one token."""
-    columns = tl.arange(0, padded(SIZE))
-    return tl.load(address(view, batch, head, 0, columns), mask=columns < SIZE, other=0.0)
+    return tl.load(address(view, batch, head, 0, tl.arange(0, SIZE)))
 
 
 @triton.jit
-def pairs(
-    view: View, batch: tl.tensor, place: Place, rows: Tokens, keys: Tokens, TRANSPOSED: tl.constexpr
-) -> tl.tuple:
-    """The addresses and mask of a tile of a panel, whose columns count from the segment's first key."""
-    row_steps = tl.arange(0, rows.index.shape[0]).to(tl.int64) * view.token
-    key_steps = tl.arange(0, keys.index.shape[0]).to(tl.int64) * view.column
-    corner = address(view, batch, place.head, rows.start, keys.start - place.key_start)
-    offsets = of_rows(row_steps, TRANSPOSED) + of_keys(key_steps, TRANSPOSED)
-    return corner + offsets, of_rows(rows.valid, TRANSPOSED) & of_keys(keys.valid, TRANSPOSED)
+def pairs(view: View, batch: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """The addresses and mask of a tile of a per-pair operand."""
+    key_steps = tl.arange(0, tile.keys.index.shape[0]).to(tl.int64) * strides_of(view)[3]
+    corner = address(view, batch, tile.place.head, tile.rows.start, tile.keys.start - tile.place.key_origin)
+    offsets = of_rows(_token_steps(view, tile.rows), TRANSPOSED) + of_keys(key_steps, TRANSPOSED)
+    return corner + offsets, of_rows(tile.rows.valid, TRANSPOSED) & of_keys(tile.keys.valid, TRANSPOSED)
 
 
 @triton.jit
-def load_pairs(
-    view: View, batch: tl.tensor, place: Place, rows: Tokens, keys: Tokens, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    addresses, mask = pairs(view, batch, place, rows, keys, TRANSPOSED)
+def load_pairs(view: View, batch: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    addresses, mask = pairs(view, batch, tile, TRANSPOSED)
     return tl.load(addresses, mask=mask, other=0)
-
-
-@triton.jit
-def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`table[index]`, for a float32 table."""
-    if INTERPRETED:
-        return tl.load(table + index)
-    else:
-        # tl.load would move the tile through shared memory into a layout of its own, and back.
-        code: tl.constexpr = "{ .reg .u64 a; mad.wide.u32 a, $2, 4, $1; ld.global.nc.f32 $0, [a]; }"
-        return tl.inline_asm_elementwise(code, "=f,l,r", [table.to(tl.int64), index], tl.float32, True, 1)
-
-
-@triton.jit
-def look_up_short(table: tl.tensor, length: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """`table[index]` for at most 32 entries: each lane of a warp holds one, and a shuffle fetches it."""
-    if INTERPRETED:
-        return tl.load(table + index)
-    else:
-        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
-        entry = look_up(table, tl.minimum(lane, length - 1))
-        code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
-        return tl.inline_asm_elementwise(code, "=f,f,r", [entry, index], tl.float32, True, 1)

@@ -7,9 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sizegen import nn, rpe
+from sizegen._attention import attention, set_cache_budget
 from sizegen._graph import Graph
-from sizegen._ops.attention import attention
-from sizegen._ops.cache import set_cache_budget
 
 if TYPE_CHECKING:
     from sizegen import domains, experiments, io

@@ -16,9 +16,9 @@ def require_tensor(name: str, value: object, layout: str, min_dims: int, max_dim
     """`value` is a real tensor of `min_dims` to `max_dims` dimensions; `layout` describes them to the user."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor of shape {layout}, not {type(value).__name__}")
-    if value.is_nested or value.layout != torch.strided or value.is_complex():
+    if value.is_nested or value.layout is not torch.strided or value.dtype.is_complex:
         raise TypeError(f"{name} must be a real, strided tensor of shape {layout}")
-    dims = value.dim()
+    dims = value.ndim
     if dims < min_dims or (max_dims is not None and dims > max_dims):
         raise ValueError(f"{name} must have shape {layout}, not {tuple(value.shape)}")
 

@@ -1,7 +1,7 @@
 """Steps out of autocast, `torch.compile` and CUDA graphs, where they would spoil a computation."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,19 @@ _NO_CHANGE = contextlib.nullcontext()
 
 # For every op of this package. They plan on the host and fill a cache, neither of which a CUDA graph could replay.
 OP_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+
+
+def is_observed(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a mode, a transform, a subclass, a lazy view, a tracer or the profiler would act on an op's call."""
+    return (
+        torch.overrides.has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd._profiler_enabled()
+        or torch._C._is_tracing()
+        or any(map(torch._C._dispatch_isTensorSubclassLike, tensors))
+        or any(map(torch.Tensor.is_neg, tensors))
+        or any(map(torch.Tensor._is_zerotensor, tensors))
+    )
 
 
 def autocasts(device_type: str) -> bool:

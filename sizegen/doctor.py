@@ -10,11 +10,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from sizegen import _machine as machine
 from sizegen import _native, rpe
-from sizegen._graph import Graph, cuda
-from sizegen._ops import backends
-from sizegen._ops.attention import attention
-from sizegen.experiments._runner import machine
+from sizegen._attention import BACKENDS, attention, usable_device, why_unavailable
+from sizegen._graph import Graph, why_cuda_unavailable
 
 __all__ = ["Diagnosis", "diagnose"]
 
@@ -73,9 +72,9 @@ def diagnose() -> Diagnosis:
         found.healthy = False
         return reason, None
 
-    for name in backends.NAMES:
-        device = backends.usable_device(name)
-        reason = backends.why_unavailable(name, device, torch.float32)
+    for name in BACKENDS:
+        device = usable_device(name)
+        reason = why_unavailable(name, device, torch.float32)
         found.backends[name], error = state(reason, functools.partial(_attention_error, name, device))
         if error is not None:
             found.errors[name] = error
@@ -90,7 +89,7 @@ def _why_no_graph_kernels(device: str) -> str | None:
         return _native.why_missing("_graph_cpu")
     if not torch.cuda.is_available():
         return _native.why_missing("_graph_cuda") or "torch sees no CUDA device"
-    reason = cuda.why_unavailable(torch.device(device))
+    reason = why_cuda_unavailable(torch.device(device))
     return reason and f"{reason}. Graphs on a GPU use the CPU kernels, which is slower"
 
 

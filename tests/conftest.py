@@ -6,13 +6,16 @@ import torch
 
 import sizegen
 
-# Triton reads this when a kernel is defined. The compile checks run in a process of their own, without it.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+    parser.addoption(
+        "--simulate",
+        choices=["none", "some", "all"],
+        default="some",
+        help="which tests run compiled GPU kernels on the simulator; by default a seeded part of them",
+    )
+    parser.addoption("--simulate-seed", default="0", help="picks that part")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,6 +36,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    """Tests neither see nor change the checks and tilings that the user has stored."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SIZEGEN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -12,14 +12,13 @@ PACKAGE = Path(__file__).parents[1] / "sizegen"
 
 # From the bottom up. A part may import itself, and the parts of the rows before its own.
 LAYERS = [
-    ["_checks", "_dense_blocks", "_modes", "_native", "kernels"],
+    ["_checks", "_modes", "_native", "kernels"],
     ["_digest", "_machine", "_messages", "_paths"],
     ["_graph"],
     ["_graph_matrices"],
+    ["_bias"],
     ["rpe"],
-    ["_problem"],
-    ["_reference"],
-    ["_ops"],
+    ["_attention"],
     ["nn", "theory"],
     ["io"],
     ["domains"],
@@ -29,17 +28,12 @@ LAYERS = [
     ["__main__"],
 ]
 HEIGHT = {part: height for height, row in enumerate(LAYERS) for part in row}
-PART_OF_NAME = {"Graph": "_graph", "attention": "_ops", "set_cache_budget": "_ops", "audit": "experiments"}
-
-# What still reaches into another package: (the start of the importer's name, the start of the imported name).
-EXCEPTIONS = [
-    ("sizegen", "sizegen._ops."),
-    ("sizegen", "sizegen.rpe._"),
-    ("sizegen._ops.", "sizegen._graph."),
-    ("sizegen.rpe._", "sizegen._graph."),
-    ("sizegen.doctor", "sizegen._graph.cuda"),
-    ("sizegen.doctor", "sizegen.experiments._runner.machine"),
-]
+PART_OF_NAME = {
+    "Graph": "_graph",
+    "attention": "_attention",
+    "set_cache_budget": "_attention",
+    "audit": "experiments",
+}
 
 
 def sources(part):
@@ -113,8 +107,7 @@ def test_no_package_imports_the_private_modules_of_another():
         for path in PACKAGE.rglob("*.py")
         for name in imported_names(path)
     }
-    found = {pair for pair in imports if trespasses(*pair)}
-    assert {pair for pair in found if not any(all(map(str.startswith, pair, x)) for x in EXCEPTIONS)} == set()
+    assert {pair for pair in imports if trespasses(*pair)} == set()
 
 
 def test_files_of_a_private_package_have_no_underscore():

@@ -13,6 +13,7 @@ from sizegen._cli.doctor import doctor
 from sizegen._cli.info import info
 from sizegen._cli.length import length
 from sizegen._cli.output import complain
+from sizegen._cli.tune import tune
 
 _INTERRUPTED = 130
 
@@ -59,6 +60,7 @@ app.command()(experiments.rank)
 app.command()(experiments.plot)
 app.command()(info)
 app.command()(doctor)
+app.command()(tune)
 length.command()(experiments.plateau)
 app.add_typer(length)
 

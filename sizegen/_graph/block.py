@@ -40,7 +40,7 @@ class SparseRows(NamedTuple):
 
 
 class TiledWalks(NamedTuple):
-    """A list of entries for each tile of pairs. `Kind.TILED_WALKS` in sizegen/_ops/call.py gives the layout."""
+    """A list of entries for each tile of pairs. sizegen/rpe/_random_walk.py gives the layout."""
 
     places: Tensor
     starts: Tensor

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sizegen._attention import attention
 from sizegen._checks import require_count, require_positive
-from sizegen._ops.attention import attention
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
 from sizegen.experiments._runner import (

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
+from sizegen._bias import checked_steps
 from sizegen._checks import require_count, require_positive, require_tensor
 from sizegen._graph import Graph
 from sizegen._modes import without_autocast
-from sizegen.rpe._graphs import checked_steps
 
 
 class _Encoding(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import dropout, gelu, layer_norm
 
-from sizegen._ops.attention import attention
+from sizegen._attention import attention
 from sizegen.nn import _tokens
 from sizegen.nn._bounded import _BoundedLinear
 from sizegen.rpe import Bias

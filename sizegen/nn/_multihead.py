@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from sizegen._attention import attention, require_backend
 from sizegen._checks import require_tensor
-from sizegen._ops import backends
-from sizegen._ops.attention import attention
 from sizegen.nn import _masks
 from sizegen.nn._tokens import join_heads, split_heads, without_padding
 from sizegen.rpe import Bias
@@ -25,7 +24,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.backend = backends.require_name(backend)
+        self.backend = require_backend(backend)
         # While this is true, a TransformerEncoderLayer in eval mode skips `forward` for a kernel of its own.
         self._qkv_same_embed_dim = False
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sizegen import _attention
 from sizegen._checks import require_broadcast, require_device, require_tensor
-from sizegen._ops import checked
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
@@ -31,7 +31,7 @@ def mean(tokens: Tensor, weights: Tensor | None, ptr: Tensor | None) -> Tensor:
     summands = tokens.to(dtype)
     if weights is not None:
         wide = weights.to(torch.promote_types(weights.dtype, dtype))
-        masses, total = checked.masses(wide, None if ptr is None else checked.segments(ptr, count))
+        masses, _, total = _attention.masses(wide, None if ptr is None else _attention.segments(ptr, count))
         summands = summands * masses.to(dtype)[..., None]
     elif ptr is not None:
         total = ptr.diff()

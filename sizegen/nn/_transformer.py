@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sizegen._attention import require_backend
 from sizegen._checks import require_count, require_pool, require_positive, require_rate, require_tensor
 from sizegen._modes import uncompiled
-from sizegen._ops import backends
 from sizegen.nn import _pyg, _tokens
 from sizegen.nn._bounded import _BoundedLinear
 from sizegen.nn._layer import _MLP, Context, _Attention, _Layer, input_names
@@ -69,7 +69,7 @@ class Transformer(nn.Module):
         rank = None if rank is None else require_count("rank", rank)
         encodings = _checked_encodings(encodings)
 
-        self.backend, self._pool = backends.require_name(backend), pool
+        self.backend, self._pool = require_backend(backend), pool
         self._input_names = sorted({name for encoding in encodings for name in input_names(encoding)})
         self.embedding = _BoundedLinear(in_features, width, cap)
         self.layers = nn.ModuleList(

@@ -4,11 +4,13 @@ Pass one, or a sum of them, as `sizegen.attention(..., bias=...)`. A bias holds 
 cheap to make, so make it in each forward pass. In every shape, H is 1 or the query's number of heads.
 """
 
-from sizegen.rpe._base import Bias
-from sizegen.rpe._graphs import RandomWalk, ShortestPath
+from sizegen._bias import Bias
+from sizegen.rpe._distance import Distance
 from sizegen.rpe._low_rank import LowRank
 from sizegen.rpe._offset import Offset
-from sizegen.rpe._points import Distance, Radial
+from sizegen.rpe._radial import Radial
+from sizegen.rpe._random_walk import RandomWalk
+from sizegen.rpe._shortest_path import ShortestPath
 
 __all__ = ["Bias", "Distance", "LowRank", "Offset", "Radial", "RandomWalk", "ShortestPath"]
 

@@ -1,13 +1,13 @@
 """The encoding that is an inner product of per-token factors."""
 
-import torch
+from typing import ClassVar
+
 from torch import Tensor
 
-from sizegen._checks import require_tensor
-from sizegen.rpe._base import BuiltIn, Layout
+from sizegen._bias import Encoding, Interval, per_key, per_query
 
 
-class LowRank(BuiltIn):
+class LowRank(Encoding, name="low_rank"):
     """`left_i . right_j`: squared distances, displacements, eigenvector products, graphon limits.
 
     Args:
@@ -15,26 +15,26 @@ class LowRank(BuiltIn):
         right: The same, with S rows.
     """
 
+    _roles: ClassVar = {
+        "left": per_query("(..., L, r)", heads=True),
+        "right": per_key("(..., S, r)", heads=True),
+    }
+
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        require_tensor("left", left, "(..., L, r)", 2)
-        require_tensor("right", right, "(..., S, r)", 2)
-        if left.shape[-1] == 0 or left.shape[-1] != right.shape[-1]:
-            raise ValueError(
-                f"left and right must have the same rank, at least 1, not {left.shape[-1]} and {right.shape[-1]}"
-            )
         self.left = left
         self.right = right
+        LowRank._validate(self)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {"left": self.left, "right": self.right}
+    def _validate(self) -> None:
+        super()._validate()
+        left, right = self.left.shape[-1], self.right.shape[-1]
+        if left == 0 or left != right:
+            raise ValueError(f"left and right must have the same rank, at least 1, not {left} and {right}")
 
-    def _check(self, layout: Layout) -> None:
-        self._check_tokens("left", self.left, layout.queries, (*layout.batch, layout.heads))
-        self._check_tokens("right", self.right, layout.keys, (*layout.batch, layout.heads))
+    @staticmethod
+    def _formula(rows: slice, cols: slice, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right.mT
 
-    def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
-        return self.left[..., rows, :].to(dtype) @ self.right[..., cols, :].to(dtype).mT
-
-    def _without_padding(self, real_queries: Tensor | None, real_keys: Tensor) -> "LowRank":
-        left = self.left if real_queries is None else self.left.where(real_queries[..., None, :, None], 0)
-        return LowRank(left, self.right.where(real_keys[..., None, :, None], 0))
+    @staticmethod
+    def _bounds(offsets: Interval, left: Interval, right: Interval) -> Interval:
+        return Interval(*(products.sum(-1) for products in left.times(right)))

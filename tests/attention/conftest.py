@@ -1,4 +1,7 @@
 import functools
+import sys
+import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -6,6 +9,14 @@ import torch
 
 import sizegen
 from sizegen import _native
+from sizegen._attention import blocks
+from sizegen.rpe import _random_walk, _shortest_path
+
+pytest.register_assert_rewrite("dense_oracle", "encoding_suites")
+sys.path.append(str(Path(__file__).parents[1] / "graph"))  # for graph_cases
+
+# Compiling takes seconds a kernel, so by default only one in this many simulated cases runs.
+ONE_SIMULATED_IN = 12
 
 
 class Target(NamedTuple):
@@ -19,65 +30,77 @@ class Target(NamedTuple):
         return functools.partial(sizegen.attention, backend=self.backend)
 
     @property
-    def interpreted(self):
+    def simulated(self):
         return self == ("triton", "cpu")
 
-    @property
-    def half_dtypes(self):
-        return [torch.float16] if self.interpreted else [torch.float16, torch.bfloat16]
 
-
-TRITON = ["triton-interpreter"] if not torch.cuda.is_available() else []
-TRITON += [pytest.param("triton-cuda", marks=pytest.mark.gpu)]
+SIMULATED = [] if torch.cuda.is_available() else ["triton-simulated80", "triton-simulated90"]
+ON_GPU = pytest.param("triton-cuda", marks=pytest.mark.gpu)
 EVERY_CPU = [f"cpu-{name}" for name in _native.supported_instruction_sets()]
 
 
-def adapt_interpreter(monkeypatch):
-    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+def pytest_collection_modifyitems(config, items):
+    """Tests that take `simulate` themselves always run, unless they are marked `exhaustive`."""
+    amount, seed = config.getoption("--simulate"), config.getoption("--simulate-seed")
 
-    call = InterpretedFunction.__call__
+    def is_left_out(item):
+        sampled = "triton-simulated" in item.name or item.get_closest_marker("exhaustive")
+        if amount == "none":
+            return sampled or "simulate" in item.fixturenames
+        return amount == "some" and sampled and zlib.crc32(f"{seed}{item.nodeid}".encode()) % ONE_SIMULATED_IN
 
-    def quick_call(self, *args, **kwargs):
-        """The launch has patched triton.language already; doing so at each helper call doubles the time."""
-        ours = self.fn.__module__.startswith("sizegen.")
-        return self.rewrite()(*args, **kwargs) if ours else call(self, *args, **kwargs)
-
-    def dot(self, a, b, total, *_):
-        """As on matrix units, and unlike in BLAS, an entry's rounding must not depend on its place in a tile."""
-        product = a.data.astype("float64") @ b.data.astype("float64")
-        return TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
-
-    monkeypatch.setattr(InterpretedFunction, "__call__", quick_call)
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
-def make_target(name, monkeypatch):
-    backend, _, detail = name.partition("-")
-    if backend == "triton":
-        pytest.importorskip("triton")
-    if detail == "interpreter":
-        adapt_interpreter(monkeypatch)
+@pytest.fixture
+def simulate(monkeypatch):
+    """`gpu_sim.install`. Afterwards no launch may have had a finding, and no machine code a hazard."""
+    triton = pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("a process has either NVIDIA's driver or the simulator's")
+    import gpu_sim
+
+    from sizegen._attention.triton import chips
+
+    def install(capability=90, **options):
+        gpu_sim.install(capability, **{"assemble": capability == 90, **options})
+        chips.describe.cache_clear()
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", None)  # and so again afterwards
+    monkeypatch.setenv("SIZEGEN_SELF_CHECK", "0")
+    gpu_sim.compiled.clear()
+    yield install
+    assert gpu_sim.findings() == []
+    assembled = [kernel for kernel in gpu_sim.compiled if kernel.asm["cubin"].startswith(b"\x7fELF")]
+    assert [(kernel.name, hazard) for kernel in assembled for hazard in gpu_sim.hazards(kernel)] == []
+
+
+def make_target(request):
+    backend, _, detail = request.param.partition("-")
+    if detail.startswith("simulated"):
+        request.getfixturevalue("simulate")(int(detail.removeprefix("simulated")))
     if backend == "cpu":
-        monkeypatch.setenv("SIZEGEN_ISA", detail)
+        request.getfixturevalue("monkeypatch").setenv("SIZEGEN_ISA", detail)
     return Target(backend, "cuda" if detail == "cuda" else "cpu")
 
 
-@pytest.fixture(params=["reference", *EVERY_CPU, *TRITON])
-def target(request, monkeypatch):
-    """Every back end, and every instruction set that this CPU runs."""
-    return make_target(request.param, monkeypatch)
+@pytest.fixture(params=["reference", *EVERY_CPU, *SIMULATED, ON_GPU])
+def target(request):
+    """Every back end, every instruction set that this CPU runs, and two simulated chips."""
+    return make_target(request)
 
 
-@pytest.fixture(params=[EVERY_CPU[0], *TRITON])
-def fast(request, monkeypatch):
-    """Each fast back end once."""
-    return make_target(request.param, monkeypatch)
+@pytest.fixture(params=[EVERY_CPU[0], *SIMULATED, ON_GPU])
+def fast(request):
+    """The back ends with kernels."""
+    return make_target(request)
 
 
-@pytest.fixture(params=[*EVERY_CPU, TRITON[-1]])
-def native(request, monkeypatch):
+@pytest.fixture(params=[*EVERY_CPU, ON_GPU])
+def native(request):
     """The back ends that are quick enough for large inputs."""
-    return make_target(request.param, monkeypatch)
+    return make_target(request)
 
 
 @pytest.fixture(autouse=True)
@@ -95,5 +118,20 @@ def poisoned_buffers(monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch, no_cache):
     """Streams everything, 64 rows at a time."""
-    monkeypatch.setattr("sizegen._ops.encodings.block_bytes", lambda call: 1)
-    monkeypatch.setattr("sizegen._dense_blocks.max_pairs", lambda device: 1)
+    for budgets in (blocks.BYTES, blocks.PAIRS):
+        for device in budgets:
+            monkeypatch.setitem(budgets, device, 1)
+
+
+@pytest.fixture
+def panels_made(monkeypatch):
+    """The name of the function behind each graph panel that is computed."""
+    made = []
+
+    def recorded(make, *arguments, **options):
+        made.append(make.__name__)
+        return make(*arguments, **options)
+
+    for module, name in [(_shortest_path, "hop_panel"), (_random_walk, "walk_panel")]:
+        monkeypatch.setattr(module, name, functools.partial(recorded, getattr(module, name)))
+    return made

@@ -15,6 +15,7 @@ from sizegen import rpe
 
 FEW_NUMBERS = 1024  # the largest error among more than these is steady enough in one draw
 DRAWS = 8
+HALF_DTYPES = [torch.float16, torch.bfloat16]
 
 
 class Encoding(NamedTuple):
@@ -105,6 +106,11 @@ def random_walk(heads, rows, cols, steps=(3, 1), bounds=None, degree=3):
         lambda weight: rpe.RandomWalk(graph.to(weight.device), weight, steps),
         lambda weight: torch.einsum("hs,sij->hij", weight, powers.to(weight.dtype)),
     )
+
+
+def within_segments(encoding, heads, bounds):
+    of_graph = encoding in (shortest_path, random_walk)
+    return encoding(heads, bounds[-1], bounds[-1], **({"bounds": bounds} if of_graph else {}))
 
 
 class Wave(rpe.Bias):
@@ -205,24 +211,28 @@ def check(
     if any(inputs[name].numel() < FEW_NUMBERS for name in wanted):
         upstreams += [upstream * (2 * torch.randint_like(upstream, 2) - 1) for _ in range(DRAWS - 1)]
 
-    def run(function, convert, upstreams=upstreams):
+    def run(function, convert):
         """The output and the gradients by name, each stacked over the upstream gradients."""
         tensors = {name: convert(x).detach().requires_grad_(name in wanted) for name, x in inputs.items()}
         leaves, draws = [tensors[name] for name in wanted], []
         for own in upstreams:
-            output = function(tensors)
-            draws.append((output, *(torch.autograd.grad(output, leaves, own.to(output)) if leaves else ())))
+            output = (
+                draws[0][0] if draws and not call else function(tensors)
+            )  # a compiled graph runs only once
+            gradients = (
+                torch.autograd.grad(output, leaves, own.to(output), retain_graph=not call) if leaves else ()
+            )
+            draws.append((output, *gradients))
         stacks = (torch.stack(same).detach().cpu() for same in zip(*draws, strict=True))
         return dict(zip(["output", *wanted], stacks, strict=True))
 
     exact, plain = run(oracle, torch.Tensor.double), run(oracle, lambda x: x)
-    # Triton's interpreter is too slow for more than one backward pass.
-    result = run(ours, lambda x: x.to(target.device), upstreams[:1] if target.interpreted else upstreams)
+    result = run(ours, lambda x: x.to(target.device))
     for name, expected in exact.items():
         own = result[name]
         assert (own[0].shape, own.dtype) == (expected[0].shape, inputs.get(name, q).dtype), name
         if expected.numel():
-            error, theirs = mean_largest(own - expected[: len(own)]), mean_largest(plain[name] - expected)
+            error, theirs = mean_largest(own - expected), mean_largest(plain[name] - expected)
             rounding = torch.finfo(q.dtype).eps * mean_largest(expected)
             assert error <= 4 * (theirs + rounding), f"{name}: error {error:.2e}, plain torch {theirs:.2e}"
     return {name: draws[0] for name, draws in result.items()}

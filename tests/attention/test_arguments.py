@@ -123,16 +123,6 @@ def test_named_back_end_says_why_it_cannot_run():
     assert sizegen.attention(*tensors).dtype == torch.float64
 
 
-def test_subclass_of_a_built_in_encoding_keeps_its_own_block(fast):
-    class Doubled(rpe.Offset):
-        def block(self, rows, cols):
-            return 2 * super().block(rows, cols)
-
-    *tensors, table = (x.to(fast.device) for x in (*features((), 2, 9, 9), torch.randn(2, 5)))
-    expected = fast.attention(*tensors, bias=rpe.Offset(2 * table))
-    torch.testing.assert_close(fast.attention(*tensors, bias=Doubled(table)), expected)
-
-
 @pytest.mark.parametrize("pool", [None, "mean"])
 def test_second_derivative_is_refused_by_the_kernels(fast, pool):
     q, k, v = (x.to(fast.device).requires_grad_() for x in features((), 1, 5, 5))

@@ -9,7 +9,7 @@ from dense_oracle import features, random_edges
 
 import sizegen
 from sizegen import rpe
-from sizegen._ops import encodings
+from sizegen.rpe import _shortest_path
 
 NODES = 100
 
@@ -17,14 +17,14 @@ NODES = 100
 @pytest.fixture
 def panels(monkeypatch, no_cache):
     """Weak references to the storage of each hop panel made. The budget holds two."""
-    made, hop_panel = [], encodings.hop_panel
+    made, hop_panel = [], _shortest_path.hop_panel
 
     def recorded(*arguments):
         panel = hop_panel(*arguments)
         made.append(weakref.ref(panel.untyped_storage()))
         return panel
 
-    monkeypatch.setattr(encodings, "hop_panel", recorded)
+    monkeypatch.setattr(_shortest_path, "hop_panel", recorded)
     sizegen.set_cache_budget(2 * NODES**2)
     return made
 
@@ -81,3 +81,13 @@ def test_made_in_inference_mode_and_used_for_training(panels):
         sizegen.attention(*features((), 1, NODES, NODES), bias=rpe.ShortestPath(graph, torch.ones(1, 6)))
     train_step(graph)
     assert len(panels) == 1
+
+
+def test_the_running_total_follows_evictions_and_deaths(panels):
+    graphs = [new_graph() for _ in range(3)]
+    for graph in graphs:
+        train_step(graph)
+    del graphs[2], graph
+    gc.collect()
+    train_step(graphs[0])  # takes the room of the one that died
+    assert [panel() is not None for panel in panels] == [False, True, False, True]

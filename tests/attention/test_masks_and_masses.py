@@ -1,5 +1,7 @@
 """Masks, causality, masses, padding and dropout, on every back end."""
 
+import math
+
 import dense_oracle as oracle
 import pytest
 import torch
@@ -61,7 +63,7 @@ def test_mask_that_shifts_all_logits_has_no_gradient(target):
 
 
 def test_half_precision_mask(target):
-    for dtype in target.half_dtypes:
+    for dtype in oracle.HALF_DTYPES:
         check(target, *features((), 2, 70, 45, dtype=dtype), mask=torch.randn(70, 45).to(dtype))
 
 
@@ -103,6 +105,44 @@ def test_masses_of_any_magnitude(target):
     expected = target.attention(*tensors, weights=weights, pool="mean")
     for scaled in (weights * 1e-60, weights * 1e300, (weights * 3e38).float()):
         torch.testing.assert_close(target.attention(*tensors, weights=scaled, pool="mean"), expected)
+
+
+@pytest.mark.parametrize("masses", [[1e-50, 1e-40, 1], [1e-300, 3e-300, 1e300], [5e-324, 1e-323, 1]], ids=str)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_tiny_masses_keep_their_ratio(target, masses, ragged):
+    weights = torch.tensor(masses, dtype=torch.float64, device=target.device)
+    zeros, ptr = torch.zeros(1, 3, 16, device=target.device), torch.tensor([0, 3], device=target.device)
+    value = torch.eye(3, device=target.device)[None]
+    shares = target.attention(
+        zeros, zeros, value, is_causal=True, weights=weights, ptr=ptr if ragged else None
+    )
+    logarithm = abs(
+        math.log(masses[0]) - math.log(masses[2])
+    )  # which is rounded to float32, as every logit is
+    assert (shares[0, 1, 0] / shares[0, 1, 1]).item() == pytest.approx(
+        masses[0] / masses[1], rel=4 * logarithm * torch.finfo().eps
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "encoding",
+    [None, oracle.distance, oracle.offset, oracle.low_rank],
+    ids=lambda e: getattr(e, "__name__", "none"),
+)
+def test_logits_near_1e10(target, dtype, encoding):
+    """Each row then takes one value alone, and gives it all of its gradient."""
+    q, k, v = features((), 1, 70, 70, dtype=dtype)
+    q, k, bias = q * 7e4, k * 9e4, encoding and encoding(1, 70, 70)
+    chosen = (q.double() @ k.double().mT).argmax(-1)[0]
+    bias = bias and bias.make(**{name: x.to(target.device) for name, x in bias.tensors.items()})
+    tensors = (x.to(target.device) for x in (q, k, v))
+    output, *gradients = output_and_gradients(
+        lambda *qkv: target.attention(*qkv, bias=bias, scale=0.3), *tensors
+    )
+    torch.testing.assert_close(output.cpu(), v[:, chosen])
+    torch.testing.assert_close(gradients[2][0, :, 0].cpu(), chosen.bincount(minlength=70).to(dtype))
+    assert all(gradient.isfinite().all() for gradient in gradients)
 
 
 def test_splitting_a_token_in_two_changes_nothing(target):
@@ -155,6 +195,14 @@ def test_nan_in_another_segment_reaches_nothing(target, pool):
         torch.testing.assert_close(result[0][[0, 2]], expected[0][[0, 2]], rtol=0, atol=0)
     for ours, theirs in list(zip(result, expected, strict=True))[bool(pool) :]:
         torch.testing.assert_close(ours[..., ~other, :], theirs[..., ~other, :], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("batch", [(2, 2), (2, 1)])
+def test_a_bool_mask_hides_a_nan_logit(target, batch):
+    q, k, v = (tensor.to(target.device) for tensor in features((2, 2), 1, 9, 9))
+    mask = (torch.arange(9, device=target.device) != 5).repeat(*batch, 1, 1, 1)
+    spoiled = k.where(mask.mT, torch.nan)
+    assert torch.equal(target.attention(q, spoiled, v, mask), target.attention(q, k, v, mask))
 
 
 def test_nan_in_a_real_key_is_not_swallowed(target):

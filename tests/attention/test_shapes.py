@@ -44,8 +44,8 @@ def test_ragged_batch_without_tokens(target, ptr):
 def test_head_sizes(target, size, value_size):
     for dtype, pool in [
         (torch.float32, None),
-        (target.half_dtypes[-1], None),
-        (target.half_dtypes[0], "mean"),
+        (oracle.HALF_DTYPES[-1], None),
+        (oracle.HALF_DTYPES[0], "mean"),
     ]:
         check(target, *features((), 1, 70, 70, size, value_size, dtype=dtype), pool=pool)
 
@@ -150,3 +150,12 @@ def test_backward_repeats_bit_for_bit(native, encoding):
     finally:
         torch.use_deterministic_algorithms(False)
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
+def test_half_precision_backward_in_one_kernel(fast):
+    """On Hopper, these are the calls whose key kernel also adds up the query's gradient."""
+    for dtype in oracle.HALF_DTYPES:
+        check(fast, *features((), 2, 150, 150, dtype=dtype), is_causal=True)
+        check(fast, *features((), 2, 150, 150, dtype=dtype), ptr=torch.tensor([0, 5, 150]))
+        tensors, bias = features((), 2, 150, 150, 64, key_heads=1, dtype=dtype), oracle.distance(2, 150, 150)
+        check(fast, *tensors, bias, wanted=["q", "k", "v", "weight0"], pool="mean")

@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from sizegen import domains
-from sizegen._ops.attention import attention
+from sizegen import attention, domains
 from sizegen.domains import BlockModel, Sphere, Tokens
 from sizegen.experiments._model.reference import Reference, distance
 from sizegen.experiments._model.rpe_choices import named

@@ -105,7 +105,29 @@ def _propagate_constants(code: Code) -> dict[int, Constants]:
     return before
 
 
+def _after_spill(instruction: Instruction, known: Constants) -> Constants:
+    """Under pressure, ptxas keeps descriptors on the stack. Its words count as registers named by their offset."""
+    stores = instruction.name == "STL"
+    place, register = instruction.operands if stores else instruction.operands[::-1]
+    offset = re.fullmatch(r"\[R1(?:\+(0x\w+))?\]", place)
+    words = 4 if ".128" in instruction.opcode else 2 if ".64" in instruction.opcode else 1
+    if stores and not offset:
+        return {name: constant for name, constant in known.items() if not name.startswith("stack")}
+    after, known = dict(known), known | {"RZ": 0}
+    whole_words = offset and not instruction.guarded and not re.search(r"\.[US](8|16)", instruction.opcode)
+    for word in range(words):
+        slot = f"stack{int(offset[1] or '0', 16) // 4 + word}" if offset else ""
+        own = register if register == "RZ" else f"R{int(register[1:]) + word}"
+        source, target = (own, slot) if stores else (slot, own)
+        after.pop(target, None)
+        if whole_words and source in known:
+            after[target] = known[source]
+    return after
+
+
 def _constants_after(instruction: Instruction, known: Constants) -> Constants:
+    if instruction.name in ("STL", "LDL"):
+        return _after_spill(instruction, known)
     written = [f"{bank}{number}" for bank in ("UR", "R") for number in sorted(instruction.written(bank))]
     if not written:
         return known

@@ -17,8 +17,9 @@ namespace {
 
 bool wants_logit_gradients(const Problem& problem) {
   bool wanted = problem.query_gradient.data || problem.key_gradient.data;
-  for (int term = 0; term < problem.term_count; ++term)
-    for (const Array& gradient : problem.terms[term].gradients) wanted |= gradient.data != nullptr;
+  for (const TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
+    for (int index = 0; index < term->operand_count; ++index)
+      wanted |= term->operands[index].gradient.data != nullptr;
   return wanted;
 }
 
@@ -67,14 +68,14 @@ void differentiate_block(const Problem& problem, const Block& block, Workspace w
   };
 
   for_each_row_tile(block.rows, [&](const Tile& rows) {
-    if (visible_keys(problem, block, rows) == 0) return;
+    if (visible_keys(block, rows) == 0) return;
     logits.begin_rows(rows);
     dropout.begin_rows(rows);
     read_lanes(row_statistics(problem, block, 0), rows, factors.shift);
     read_lanes(row_statistics(problem, block, 1), rows, factors.scale);
     read_lanes(block_rows(problem.output, block), rows, output_lanes);
     upstream.begin_rows(rows, output_lanes, logits.row_weights(), factors);
-    for_each_key_tile(problem, block, rows, differentiate_tile);
+    for_each_key_tile(block, rows, differentiate_tile);
     logits.end_rows(rows);
   });
   logits.end_block();

@@ -70,7 +70,7 @@ void attend(const Problem& problem, const Block& block, Workspace workspace, flo
     __builtin_memset(rows.sum, 0, (1 + rows.features) * kTileRows * sizeof(float));
     logits.begin_rows(row_tile);
     dropout.begin_rows(row_tile);
-    for_each_key_tile(problem, block, row_tile, [&](const Tile& tile) {
+    for_each_key_tile(block, row_tile, [&](const Tile& tile) {
       logits.compute(tile, cells);
       update_softmax(tile, cells, rows);
       dropout.apply(tile, cells);

@@ -125,13 +125,13 @@ void pool_by_key_weights(const Problem& problem, const Block& block, Workspace w
     logits.begin_rows(rows);
     dropout.begin_rows(rows);
     panel.begin_rows();
-    for_each_key_tile(problem, block, rows, [&](const Tile& tile) {
+    for_each_key_tile(block, rows, [&](const Tile& tile) {
       float* const cells = panel.vacate(tile);
       logits.compute(tile, cells);
       panel.update_softmax(tile);
       dropout.apply(tile, cells);
     });
-    panel.end_rows(rows, visible_keys(problem, block, rows), logits.row_weights());
+    panel.end_rows(rows, visible_keys(block, rows), logits.row_weights());
   });
 
   const Matrix values = block_keys(problem.value, block, block.key_head);

@@ -1,36 +1,18 @@
 #include "logits.h"
 
+#include "product.h"
+
 namespace sizegen::attention::SIZEGEN_ISA {
-namespace {
-
-Term* make_term(const TermContext& context, const TermInputs& inputs) {
-  switch (inputs.kind) {
-    case Kind::kDense: return make_dense_term(context, inputs);
-    case Kind::kDistance: return make_distance_term(context, inputs);
-    case Kind::kRadial: return make_radial_term(context, inputs);
-    case Kind::kOffset: return make_offset_term(context, inputs);
-    case Kind::kLowRank: return make_low_rank_term(context, inputs);
-    case Kind::kHops: return make_hops_term(context, inputs);
-    case Kind::kWalks: return make_walks_term(context, inputs);
-    case Kind::kTiledWalks: return make_tiled_walks_term(context, inputs);
-  }
-  __builtin_unreachable();
-}
-
-bool hides(const TermInputs& inputs) { return inputs.tensors[0].dtype == Dtype::kBool; }
-
-}  // namespace
 
 Logits::Logits(const Problem& problem, const Block& block, Workspace workspace)
     : context_{problem, block, workspace.scratch, workspace.deferred, workspace.scratch.floats(kTileCells)},
       terms_(static_cast<Term**>(workspace.scratch.bytes((problem.term_count + 1) * sizeof(Term*)))),
       row_weights_(workspace.scratch.floats(kTileRows)) {
-  terms_[term_count_++] = make_query_key_term(context_);
-  // Bool terms come last, so that they hide a NaN of any other term.
-  for (int index = 0; index < problem.term_count; ++index)
-    if (!hides(problem.terms[index])) terms_[term_count_++] = make_term(context_, problem.terms[index]);
-  for (int index = 0; index < problem.term_count; ++index)
-    if (hides(problem.terms[index])) terms_[term_count_++] = make_term(context_, problem.terms[index]);
+  terms_[term_count_++] = new (workspace.scratch)
+      ProductTerm(context_, {problem.query, problem.query_gradient}, {problem.key, problem.key_gradient},
+                  block.key_head, problem.scale, Result::kOverwrite);
+  for (const TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
+    terms_[term_count_++] = static_cast<Term*>(term->kind->make(&context_, *term));
 
   if (problem.log_mass.data) {
     const Matrix masses = take_rows(matrix_of(problem.log_mass), block.batch);

@@ -1,8 +1,9 @@
-// The Python module. sizegen/_ops/cpu.py is its only caller, and passes NumPy views of checked tensors.
+// The Python module. sizegen/_attention/cpu.py is its only caller, and passes NumPy views of checked tensors.
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -13,12 +14,15 @@ namespace py = pybind11;
 
 namespace sizegen::attention {
 
-#define SIZEGEN_DECLARE_KERNELS(isa)          \
-  namespace isa {                             \
-  Attend attend;                              \
-  Merge merge;                                \
-  Finish finish;                              \
-  AddSums pool_by_key_weights, differentiate; \
+// The build defines SIZEGEN_FOR_EACH_TERM from the names of the files in terms/.
+#define SIZEGEN_DECLARE_TERM(isa, name) extern const TermKind name##_term;
+#define SIZEGEN_DECLARE_KERNELS(isa)               \
+  namespace isa {                                  \
+  Attend attend;                                   \
+  Merge merge;                                     \
+  Finish finish;                                   \
+  AddSums pool_by_key_weights, differentiate;      \
+  SIZEGEN_FOR_EACH_TERM(SIZEGEN_DECLARE_TERM, isa) \
   }
 SIZEGEN_FOR_EACH_ISA(SIZEGEN_DECLARE_KERNELS)
 
@@ -30,6 +34,14 @@ Kernels kernels_for(const std::string& name) {
     return {isa::attend, isa::merge, isa::finish, isa::pool_by_key_weights, isa::differentiate};
   SIZEGEN_FOR_EACH_ISA(SIZEGEN_MATCH_KERNELS)
   throw py::value_error("no kernels for the instruction set " + name);
+}
+
+const TermKind* kind_called(const std::string& name, const std::string& instruction_set) {
+#define SIZEGEN_MATCH_TERM(isa, term) \
+  if (name == #term && instruction_set == #isa) return &isa::term##_term;
+#define SIZEGEN_MATCH_TERMS(isa) SIZEGEN_FOR_EACH_TERM(SIZEGEN_MATCH_TERM, isa)
+  SIZEGEN_FOR_EACH_ISA(SIZEGEN_MATCH_TERMS)
+  throw py::value_error("no kernel for the term " + name);
 }
 
 Dtype dtype_of(const py::array& array) {
@@ -63,70 +75,89 @@ Array view(py::handle object) {
   return result;
 }
 
-void view_all(const py::list& objects, Array (&arrays)[kMaxTermTensors]) {
-  if (objects.size() > kMaxTermTensors) throw py::value_error("too many tensors for a term");
-  for (std::size_t index = 0; index < objects.size(); ++index) arrays[index] = view(objects[index]);
+// Valid for as long as the Python string lives.
+const char* text(py::handle string) {
+  const char* characters = PyUnicode_AsUTF8(string.ptr());
+  if (!characters) throw py::error_already_set();
+  return characters;
 }
 
-// The fields of sizegen._ops.call.Call, in order. `terms` must outlive the result.
-Problem read_call(const py::tuple& call, std::vector<TermInputs>& terms) {
-  for (py::handle item : call[3].cast<py::list>()) {
-    const auto fields = item.cast<py::tuple>();
-    TermInputs& term = terms.emplace_back();
-    term.kind = static_cast<Kind>(fields[0].cast<int>());
-    view_all(fields[1].cast<py::list>(), term.tensors);
-    term.number = fields[2].cast<double>();
+// The dictionary that `_described` makes, in cpu.py, which must outlive this.
+class Call {
+ public:
+  Call(const py::dict& call, const std::string& instruction_set) {
+    for (py::handle term : call["terms"]) read_term(term.cast<py::dict>(), instruction_set);
+    problem.terms = terms_.data();
+    problem.term_count = static_cast<int>(terms_.size());
+    problem.scale = call["scale"].cast<float>();
+    problem.causal = call["causal"].cast<bool>();
+    problem.first_row = call["first_row"].cast<Index>();
+    problem.dropout = call["dropout"].cast<double>();
+    problem.seed = static_cast<std::uint64_t>(call["seed"].cast<std::int64_t>());
+    problem.upstream_is_pooled = call["pool"].cast<bool>();
+
+    const Array plan = view(call["plan"]);
+    problem.plan = reinterpret_cast<const PlannedTile*>(plan.data);
+    problem.planned_tiles = plan.size[2];
+    for (const auto& [name, array] : call["arrays"].cast<py::dict>()) array_called(text(name)) = view(array);
   }
+
   Problem problem{};
-  problem.query = view(call[0]);
-  problem.key = view(call[1]);
-  problem.value = view(call[2]);
-  problem.terms = terms.data();
-  problem.term_count = static_cast<int>(terms.size());
-  problem.scale = call[4].cast<float>();
-  problem.causal = call[5].cast<bool>();
-  problem.first_row = call[6].cast<Index>();
-  problem.log_mass = view(call[7]);
-  problem.row_weight = view(call[8]);
-  problem.segments = view(call[9]);
-  problem.dropout = call[10].cast<double>();
-  problem.seed = static_cast<std::uint64_t>(call[11].cast<std::int64_t>());
-  return problem;
-}
 
-void forward(const py::tuple& call, py::handle output, py::handle statistics, py::handle pooled,
-             const std::string& instruction_set, ThreadPool pool) {
-  std::vector<TermInputs> terms;
-  Problem problem = read_call(call, terms);
-  problem.output = view(output);
-  problem.statistics = view(statistics);
-  problem.pooled = view(pooled);
-  run_forward(problem, kernels_for(instruction_set), pool);
-}
+ private:
+  void read_term(const py::dict& term, const std::string& instruction_set) {
+    auto& operands = operands_.emplace_back();
+    for (py::handle entry : term["operands"]) {
+      const auto [name, values, gradient, per_head] =
+          entry.cast<std::tuple<py::handle, py::handle, py::handle, bool>>();
+      operands.push_back({text(name), view(values), view(gradient), per_head});
+    }
+    auto& numbers = numbers_.emplace_back();
+    for (const auto& [name, value] : term["numbers"].cast<py::dict>())
+      numbers.push_back({text(name), value.cast<double>()});
+    terms_.push_back({kind_called(text(term["name"]), instruction_set), operands.data(),
+                      static_cast<int>(operands.size()), numbers.data(), static_cast<int>(numbers.size())});
+  }
 
-void backward(const py::tuple& call, py::handle output, py::handle statistics, const py::array& upstream,
-              py::handle query_gradient, py::handle key_gradient, py::handle value_gradient,
-              const std::vector<py::list>& term_gradients, const std::string& instruction_set,
-              ThreadPool pool) {
-  std::vector<TermInputs> terms;
-  Problem problem = read_call(call, terms);
-  problem.output = view(output);
-  problem.statistics = view(statistics);
-  problem.upstream = view(upstream);
-  problem.upstream_is_pooled = upstream.ndim() == 3;
-  problem.query_gradient = view(query_gradient);
-  problem.key_gradient = view(key_gradient);
-  problem.value_gradient = view(value_gradient);
-  for (std::size_t index = 0; index < terms.size(); ++index)
-    view_all(term_gradients.at(index), terms[index].gradients);
-  run_backward(problem, kernels_for(instruction_set), pool);
+  Array& array_called(std::string_view name) {
+    static constexpr std::pair<std::string_view, Array Problem::*> kArrays[] = {
+        {"query", &Problem::query},
+        {"key", &Problem::key},
+        {"value", &Problem::value},
+        {"log_mass", &Problem::log_mass},
+        {"row_weight", &Problem::row_weight},
+        {"output", &Problem::output},
+        {"statistics", &Problem::statistics},
+        {"pooled", &Problem::pooled},
+        {"upstream", &Problem::upstream},
+        {"query_gradient", &Problem::query_gradient},
+        {"key_gradient", &Problem::key_gradient},
+        {"value_gradient", &Problem::value_gradient},
+    };
+    for (const auto& [own, member] : kArrays)
+      if (own == name) return problem.*member;
+    throw py::value_error("the CPU kernels take no array called " + std::string(name));
+  }
+
+  std::vector<TermInputs> terms_;
+  std::deque<std::vector<Operand>> operands_;
+  std::deque<std::vector<Number>> numbers_;
+};
+
+template <auto kPass>
+void run(const py::dict& call, const std::string& instruction_set, ThreadPool pool) {
+  kPass(Call(call, instruction_set).problem, kernels_for(instruction_set), pool);
 }
 
 }  // namespace
 }  // namespace sizegen::attention
 
 PYBIND11_MODULE(_attention_cpu, module) {
+  using namespace sizegen::attention;
+#define SIZEGEN_NAME_TERM(unused, name) #name,
+  module.attr("TERMS") = std::vector<std::string>{SIZEGEN_FOR_EACH_TERM(SIZEGEN_NAME_TERM, )};
+  module.attr("TILE_ROWS") = kTileRows;
   module.def("supported_instruction_sets", &sizegen::supported_instruction_sets);
-  module.def("forward", &sizegen::attention::forward);
-  module.def("backward", &sizegen::attention::backward);
+  module.def("forward", &run<run_forward>);
+  module.def("backward", &run<run_backward>);
 }

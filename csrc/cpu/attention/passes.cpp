@@ -56,10 +56,9 @@ class FlushDenormals {
 // Stands in, in double precision, for a small float32 array that very many pairs add into.
 class DoubleTotals {
  public:
-  explicit DoubleTotals(Array& array, bool of_distances = false)
-      : original_(array), of_distances_(of_distances) {
+  explicit DoubleTotals(Array& array, const TermKind& kind = {}) : original_(array), kind_(kind) {
     if (!array.data) return;
-    if (of_distances) array.size[3] = kDistanceSums;
+    array.size[3] *= kind.sums_per_parameter;
     Index count = 1;
     for (int axis = 3; axis >= 0; --axis) {
       array.stride[axis] = array.size[axis] == 1 ? 0 : count;
@@ -72,26 +71,22 @@ class DoubleTotals {
   }
 
   void add_to_original() const {
-    const Index width = of_distances_ ? kDistanceSums : original_.size[3];
+    const Index width = kind_.sums_per_parameter * original_.size[3];
     for (std::size_t first = 0; first < totals_.size(); first += width) {
       float* row = reinterpret_cast<float*>(original_.data);
       Index rest = first / width;
       for (int axis = 2; axis >= 0; rest /= original_.size[axis--])
         row += rest % original_.size[axis] * original_.stride[axis];
-      for (Index column = 0; column < original_.size[3]; ++column)
-        row[column * original_.stride[3]] +=
-            of_distances_ ? centred(&totals_[first]) : totals_[first + column];
+      for (Index column = 0; column < original_.size[3]; ++column) {
+        const double* sums = &totals_[first + column * kind_.sums_per_parameter];
+        row[column * original_.stride[3]] += kind_.total ? kind_.total(sums) : *sums;
+      }
     }
   }
 
  private:
-  static double centred(const double* sums) {
-    const double typical = sums[kMagnitude] > 0 ? sums[kMagnitudeTimesDistance] / sums[kMagnitude] : 0;
-    return sums[kGradientTimesDistance] - typical * sums[kGradient];
-  }
-
   const Array original_;
-  const bool of_distances_;
+  const TermKind kind_;
   std::vector<double> totals_;
 };
 
@@ -183,8 +178,8 @@ void run_forward(Problem problem, const Kernels& kernels, ThreadPool pool) {
 void run_backward(Problem problem, const Kernels& kernels, ThreadPool pool) {
   std::deque<DoubleTotals> parameters;
   for (TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
-    if (term->kind != Kind::kDense && term->kind != Kind::kLowRank)
-      parameters.emplace_back(term->gradients[0], term->kind == Kind::kDistance);
+    for (Operand* operand = term->operands; operand != term->operands + term->operand_count; ++operand)
+      if (operand->per_head) parameters.emplace_back(operand->gradient, *term->kind);
   sum_blocks(problem, Schedule(problem, kLargestBackward, kSmallestBackward), kernels.differentiate, pool);
   for (const DoubleTotals& totals : parameters) totals.add_to_original();
 }

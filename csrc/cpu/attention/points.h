@@ -6,38 +6,47 @@
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
-// The points are tensors 1 and 2 of the term.
+// Takes the operands `points` and `key_points`. Where those were float64, `points_rest` and `key_points_rest`
+// hold what rounding them to float32 lost.
 class Points {
  public:
   Points(const TermContext& context, const TermInputs& inputs)
-      : dimensions_(inputs.tensors[1].size[3]),
-        queries_(query_part(inputs.tensors[1], context.block)),
-        keys_(float_rows(key_part(inputs.tensors[2], context.block), context.scratch)),
+      : dimensions_(inputs.operand("points").values.size[3]),
+        queries_(block_rows(inputs.operand("points").values, context.block)),
+        keys_(key_rows(inputs.operand("key_points").values, context)),
         query_lanes_(context.scratch.floats(dimensions_ * kTileRows)) {
-    if (inputs.gradients[1].data) {
-      query_sums_ = context.deferred.floats(query_part(inputs.gradients[1], context.block), dimensions_);
+    const Block& block = context.block;
+    for (Index key = 0; key < block.keys; ++key) key_extent_ = extent(keys_[key], dimensions_, key_extent_);
+    if (const Array& rests = inputs.operand("points_rest").values; rests.data) {
+      query_rests_ = block_rows(rests, block);
+      key_rests_ = key_rows(inputs.operand("key_points_rest").values, context);
+      rest_lanes_ = context.scratch.floats(dimensions_ * kTileRows);
+    }
+    if (const Array& gradient = inputs.operand("points").gradient; gradient.data) {
+      query_sums_ = context.deferred.floats(block_rows(gradient, block), dimensions_);
       query_sum_lanes_ = context.scratch.floats(dimensions_ * kTileRows);
     }
-    if (inputs.gradients[2].data)
-      key_sums_ = context.deferred.floats(key_part(inputs.gradients[2], context.block), dimensions_);
+    if (const Array& gradient = inputs.operand("key_points").gradient; gradient.data)
+      key_sums_ = context.deferred.floats(block_keys(gradient, block, 0), dimensions_);
   }
 
   bool want_gradients() const { return query_sums_ || key_sums_; }
 
   void begin_rows(const Tile& tile) {
     read_lanes(queries_, tile, query_lanes_);
+    if (rest_lanes_) read_lanes(query_rests_, tile, rest_lanes_);
     if (query_sums_) __builtin_memset(query_sum_lanes_, 0, dimensions_ * kTileRows * sizeof(float));
+    float largest = key_extent_;
+    for (Index axis = 0; axis < dimensions_; ++axis)
+      largest = extent(query_lanes_ + axis * kTileRows, tile.rows, largest);
+    extreme_ = largest > 0x1p56f || largest < 0x1p-30f;
   }
 
   // Calls visit(cell, distances) for each vector of the tile.
   template <class Visit>
   void for_each_distance(const Tile& tile, Visit visit) const {
-    switch (dimensions_) {
-      case 1: return sweep<1>(tile, visit);
-      case 2: return sweep<2>(tile, visit);
-      case 3: return sweep<3>(tile, visit);
-      default: return sweep_any(tile, visit);
-    }
+    if (extreme_) return sweep_extreme(tile, visit);
+    rest_lanes_ ? sweep_by_dimensions<true>(tile, visit) : sweep_by_dimensions<false>(tile, visit);
   }
 
   // The gradient of a distance, divided by it; 0 at distance 0.
@@ -45,14 +54,132 @@ class Points {
     return distance == 0 ? Floats{} : gradient / distance;
   }
 
-  void differentiate(const Tile tile, const float* pulls) {
+  void differentiate(const Tile& tile, const float* pulls) {
+    rest_lanes_ ? add_forces<true>(tile, pulls) : add_forces<false>(tile, pulls);
+  }
+
+  void end_rows(const Tile& tile) {
+    if (query_sums_) lanes_to_rows(query_sum_lanes_, dimensions_, tile, query_sums_ + tile.row * dimensions_);
+  }
+
+ private:
+  static FloatRows key_rows(const Array& points, const TermContext& context) {
+    return float_rows(block_keys(points, context.block, 0), context.scratch);
+  }
+
+  // The largest magnitude among these values and `so_far`, apart from NaN.
+  static float extent(const float* values, Index count, float so_far) {
+    for (Index index = 0; index < count; ++index) {
+      const float magnitude = __builtin_fabsf(values[index]);
+      so_far = magnitude > so_far ? magnitude : so_far;
+    }
+    return so_far;
+  }
+
+  // One coordinate of a tile's queries and keys.
+  template <bool kRests>
+  struct Axis {
+    const float *query, *query_rest;
+    FloatRows keys, key_rests;
+
+    SIZEGEN_INLINE Floats difference(int key, int lane) const {
+      const Floats rounded = load(query + lane) - *keys[key];
+      return kRests ? rounded + (load(query_rest + lane) - *key_rests[key]) : rounded;
+    }
+  };
+
+  template <bool kRests>
+  SIZEGEN_INLINE Axis<kRests> axis_of(const Tile& tile, Index axis) const {
+    Axis<kRests> result{query_lanes_ + axis * kTileRows, nullptr, {keys_[tile.key] + axis, keys_.stride}, {}};
+    if (kRests) {
+      result.query_rest = rest_lanes_ + axis * kTileRows;
+      result.key_rests = {key_rests_[tile.key] + axis, key_rests_.stride};
+    }
+    return result;
+  }
+
+  template <bool kRests, class Visit>
+  void sweep_by_dimensions(const Tile& tile, Visit visit) const {
+    switch (dimensions_) {
+      case 1: return sweep<1, kRests>(tile, visit);
+      case 2: return sweep<2, kRests>(tile, visit);
+      case 3: return sweep<3, kRests>(tile, visit);
+      default: return sweep_any<kRests>(tile, visit);
+    }
+  }
+
+  // Keeps the query points in registers.
+  template <int kDimensions, bool kRests, class Visit>
+  void sweep(const Tile tile, Visit visit) const {
+    const Axis<kRests> first_axis = axis_of<kRests>(tile, 0);
+    for (int lane = 0; lane < tile.width; lane += kLanes) {
+      Floats query[kDimensions], rest[kDimensions];
+      for (int axis = 0; axis < kDimensions; ++axis) {
+        query[axis] = load(query_lanes_ + axis * kTileRows + lane);
+        if (kRests) rest[axis] = load(rest_lanes_ + axis * kTileRows + lane);
+      }
+      for (int key = 0; key < tile.keys; ++key) {
+        const auto difference = [&](int axis) __attribute__((always_inline)) {
+          const Floats rounded = query[axis] - first_axis.keys[key][axis];
+          return kRests ? rounded + (rest[axis] - first_axis.key_rests[key][axis]) : rounded;
+        };
+        const Floats first = difference(0);
+        Floats squared = first * first;
+        for (int axis = 1; axis < kDimensions; ++axis)
+          squared = fma(difference(axis), difference(axis), squared);
+        visit(key * kTileRows + lane, kDimensions == 1 ? abs(first) : sqrt(squared));
+      }
+    }
+  }
+
+  template <bool kRests, class Visit>
+  void sweep_any(const Tile tile, Visit visit) const {
+    for (int lane = 0; lane < tile.width; lane += kLanes) {
+      for_each_key_run(tile, [&](auto run, int key) {
+        Floats squared[run.value] = {};
+        for (Index axis = 0; axis < dimensions_; ++axis) {
+          const Axis<kRests> along = axis_of<kRests>(tile, axis);
+          for (int i = 0; i < run.value; ++i) {
+            const Floats difference = along.difference(key + i, lane);
+            squared[i] = fma(difference, difference, squared[i]);
+          }
+        }
+        for (int i = 0; i < run.value; ++i) visit((key + i) * kTileRows + lane, sqrt(squared[i]));
+      });
+    }
+  }
+
+  // Where a square would leave float32's range, the differences are first scaled by a power of two.
+  template <class Visit>
+  void sweep_extreme(const Tile tile, Visit visit) const {
+    const auto squared = [&](int key, int lane, Floats factor) {
+      Floats sum = {};
+      for (Index axis = 0; axis < dimensions_; ++axis) {
+        const Floats scaled = factor * (rest_lanes_ ? axis_of<true>(tile, axis).difference(key, lane)
+                                                    : axis_of<false>(tile, axis).difference(key, lane));
+        sum = fma(scaled, scaled, sum);
+      }
+      return sum;
+    };
+    for (int key = 0; key < tile.keys; ++key) {
+      for (int lane = 0; lane < tile.width; lane += kLanes) {
+        const Floats plain = squared(key, lane, splat(1));
+        const Floats factor = plain > 0x1p120f   ? splat(0x1p-70f)
+                              : plain < 0x1p-80f ? splat(0x1p80f)
+                                                 : splat(1);
+        visit(key * kTileRows + lane, sqrt(squared(key, lane, factor)) / factor);
+      }
+    }
+  }
+
+  template <bool kRests>
+  void add_forces(const Tile tile, const float* pulls) {
     for (Index axis = 0; axis < dimensions_; ++axis) {
-      const float* query = query_lanes_ + axis * kTileRows;
-      const FloatRows coordinates{keys_[tile.key] + axis, keys_.stride};
+      const Axis<kRests> along = axis_of<kRests>(tile, axis);
       Floats query_sums[kTileRows / kLanes] = {};
       float key_sums[kTileKeys] = {};
       add_key_sums(tile, key_sums, [&](int key, int lane, int cell) __attribute__((always_inline)) {
-        const Floats force = load(pulls + cell) * (load(query + lane) - *coordinates[key]);
+        const Floats force = load(pulls + cell) * along.difference(key, lane);
         query_sums[lane / kLanes] += force;
         return force;
       });
@@ -66,59 +193,15 @@ class Points {
     }
   }
 
-  void end_rows(const Tile& tile) {
-    if (query_sums_) lanes_to_rows(query_sum_lanes_, dimensions_, tile, query_sums_ + tile.row * dimensions_);
-  }
-
- private:
-  static Matrix query_part(const Array& points, const Block& block) {
-    return take_rows(matrix_of(points, block.batch), block.row, block.rows);
-  }
-  static Matrix key_part(const Array& points, const Block& block) {
-    return take_rows(matrix_of(points, block.batch), block.key, block.keys);
-  }
-
-  // Keeps the query points in registers.
-  template <int kDimensions, class Visit>
-  void sweep(const Tile tile, Visit visit) const {
-    const FloatRows keys{keys_[tile.key], keys_.stride};
-    for (int lane = 0; lane < tile.width; lane += kLanes) {
-      Floats query[kDimensions];
-      for (int axis = 0; axis < kDimensions; ++axis)
-        query[axis] = load(query_lanes_ + axis * kTileRows + lane);
-      for (int key = 0; key < tile.keys; ++key) {
-        const Floats first = query[0] - keys[key][0];
-        Floats squared = first * first;
-        for (int axis = 1; axis < kDimensions; ++axis) {
-          const Floats difference = query[axis] - keys[key][axis];
-          squared = fma(difference, difference, squared);
-        }
-        visit(key * kTileRows + lane, kDimensions == 1 ? abs(first) : sqrt(squared));
-      }
-    }
-  }
-
-  template <class Visit>
-  void sweep_any(const Tile tile, Visit visit) const {
-    for (int lane = 0; lane < tile.width; lane += kLanes) {
-      for_each_key_run(tile, [&](auto run, int key) {
-        Floats squared[run.value] = {};
-        for (Index axis = 0; axis < dimensions_; ++axis) {
-          const Floats query = load(query_lanes_ + axis * kTileRows + lane);
-          for (int i = 0; i < run.value; ++i) {
-            const Floats difference = query - keys_[tile.key + key + i][axis];
-            squared[i] = fma(difference, difference, squared[i]);
-          }
-        }
-        for (int i = 0; i < run.value; ++i) visit((key + i) * kTileRows + lane, sqrt(squared[i]));
-      });
-    }
-  }
-
   const Index dimensions_;
   const Matrix queries_;
   const FloatRows keys_;
   float* const query_lanes_;
+  Matrix query_rests_{};
+  FloatRows key_rests_{};
+  float* rest_lanes_ = nullptr;
+  float key_extent_ = 0;
+  bool extreme_ = false;  // for the current tile of rows
   float* query_sum_lanes_ = nullptr;
   float* query_sums_ = nullptr;
   float* key_sums_ = nullptr;

@@ -1,4 +1,4 @@
-// One call, as sizegen/_ops/call.py specifies it, and the blocks that it is cut into.
+// One call, as sizegen/_attention/call.py specifies it, and the blocks that it is cut into.
 // Every instruction set shares these types, so they are plain data with no inline functions.
 #pragma once
 
@@ -35,21 +35,47 @@ struct Matrix {
   Index row_stride, column_stride;
 };
 
-enum class Kind { kDense, kDistance, kRadial, kOffset, kLowRank, kHops, kWalks, kTiledWalks };
+// One tensor of a term, and the buffer for its gradient. Its shape follows from its role, in
+// sizegen/_bias/roles.py.
+struct Operand {
+  const char* name;
+  Array values, gradient;
+  bool per_head;
+};
 
-constexpr int kMaxTermTensors = 4;
+struct Number {
+  const char* name;
+  double value;
+};
 
-// The gradient of a DISTANCE weight is the sum of dS * distance. In exact arithmetic each row's dS sums to
-// zero; what rounding leaves of that sum, times a typical distance, would be most of the error. So the
-// kernels report these four sums in place of each weight's gradient, and the distances are centred at the
-// end.
-enum DistanceSum { kGradientTimesDistance, kGradient, kMagnitudeTimesDistance, kMagnitude, kDistanceSums };
+struct TermInputs;
+
+// What a file in terms/ defines, under the name `<file name>_term`.
+struct TermKind {
+  void* (*make)(const void* context, const TermInputs&);  // make_term, in term.h
+  // A term may report several sums for the gradient of each per-head number, which `total` then combines.
+  int sums_per_parameter = 1;
+  double (*total)(const double* sums) = nullptr;
+};
 
 struct TermInputs {
-  Kind kind;
-  double number;
-  Array tensors[kMaxTermTensors];
-  Array gradients[kMaxTermTensors];
+  const TermKind* kind;
+  Operand* operands;
+  int operand_count;
+  const Number* numbers;
+  int number_count;
+
+  // One that the call does not give has null data.
+  const Operand& operand(const char* name) const;
+  double number(const char* name) const;
+};
+
+// A tile of rows and the keys that it visits: one row of the plan in sizegen/_attention/plan.py.
+struct PlannedTile {
+  Index row, row_stop;
+  Index key, key_stop;
+  Index origin;  // the key in column 0 of a panel
+  Index segment;
 };
 
 struct Problem {
@@ -59,7 +85,9 @@ struct Problem {
   float scale;
   bool causal;
   Index first_row;
-  Array log_mass, row_weight, segments;
+  const PlannedTile* plan;
+  Index planned_tiles;
+  Array log_mass, row_weight;
   double dropout;
   std::uint64_t seed;
 
@@ -77,8 +105,9 @@ struct Block {
   Index group;  // the first index of the pooled output: the segment, or else the batch
   Index row, rows;
   Index key, keys;
-  Index column;        // of the first key, in a panel
-  bool opens, closes;  // whether these are the first and the last keys of these rows
+  const PlannedTile* tiles;  // of its rows
+  Index column;              // of the first key, in a panel
+  bool opens, closes;        // whether these are the first and the last keys of these rows
 };
 
 }  // namespace sizegen::attention

@@ -34,24 +34,15 @@ Schedule::Schedule(const Problem& problem, BlockShape largest, BlockShape smalle
 void Schedule::cut() {
   strips_.clear();
   blocks_per_head_ = 0;
-  const Index rows = problem_.query.size[2];
-  const Array& segments = problem_.segments;
-  if (!segments.data) return cut_segment(0, 0, rows, 0, problem_.key.size[2]);
-  const Index* bounds = reinterpret_cast<const Index*>(segments.data);
-  for (Index segment = 0; segment + 1 < segments.size[3]; ++segment) {
-    const Index start = bounds[segment * segments.stride[3]],
-                end = bounds[(segment + 1) * segments.stride[3]];
-    cut_segment(segment, std::max<Index>(start - problem_.first_row, 0),
-                std::min(end - problem_.first_row, rows), start, end);
-  }
-}
-
-void Schedule::cut_segment(Index segment, Index row, Index row_end, Index key, Index key_end) {
-  for (; row < row_end; row += shape_.rows) {
-    const Index rows = std::min(shape_.rows, row_end - row);
-    const Index keys = (problem_.causal ? std::min(key_end, problem_.first_row + row + rows) : key_end) - key;
-    strips_.push_back({segment, row, rows, key, keys, blocks_per_head_});
-    blocks_per_head_ += (keys + shape_.keys - 1) / shape_.keys;
+  const PlannedTile* const end = problem_.plan + problem_.planned_tiles;
+  for (const PlannedTile *first = problem_.plan, *next = first; first != end; first = next) {
+    Strip strip{first, 0, 0, blocks_per_head_};
+    for (; next != end && next->segment == first->segment && strip.rows < shape_.rows; ++next) {
+      strip.rows = next->row_stop - first->row;
+      strip.keys = std::max(strip.keys, next->key_stop - first->key);
+    }
+    strips_.push_back(strip);
+    blocks_per_head_ += (strip.keys + shape_.keys - 1) / shape_.keys;
   }
 }
 
@@ -65,14 +56,16 @@ Block Schedule::block(Index index) const {
   block.batch = batch_and_head / heads;
   block.head = batch_and_head % heads;
   block.key_head = block.head / (heads / problem_.key.size[1]);
-  block.group = problem_.segments.data ? strip.segment : block.batch;
-  block.row = strip.row;
+  block.group = block.batch + strip.tiles->segment;  // one of them is 0
+  block.tiles = strip.tiles;
+  block.row = strip.tiles->row;
   block.rows = strip.rows;
-  block.column = (in_head - strip.first_block) * shape_.keys;
-  block.key = strip.key + block.column;
-  block.keys = std::min(shape_.keys, strip.keys - block.column);
-  block.opens = block.column == 0;
-  block.closes = block.column + block.keys == strip.keys;
+  const Index earlier_keys = (in_head - strip.first_block) * shape_.keys;
+  block.key = strip.tiles->key + earlier_keys;
+  block.keys = std::min(shape_.keys, strip.keys - earlier_keys);
+  block.column = block.key - strip.tiles->origin;
+  block.opens = earlier_keys == 0;
+  block.closes = earlier_keys + block.keys == strip.keys;
   return block;
 }
 

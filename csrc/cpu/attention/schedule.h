@@ -1,4 +1,4 @@
-// Cuts a problem into blocks, and runs of blocks into jobs. The cuts depend on the problem's shape alone,
+// Joins the plan's tiles into blocks, and runs of blocks into jobs. The cuts depend on the plan alone,
 // never on the number of threads, so neither do the results.
 #pragma once
 
@@ -28,14 +28,14 @@ class Schedule {
   }
 
  private:
-  // Rows, and all the keys that they see.
+  // Consecutive tiles of one segment, and all the keys that they visit.
   struct Strip {
-    Index segment, row, rows, key, keys;
+    const PlannedTile* tiles;
+    Index rows, keys;
     Index first_block;
   };
 
   void cut();
-  void cut_segment(Index segment, Index row, Index row_end, Index key, Index key_end);
   Index blocks() const { return problem_.query.size[0] * problem_.query.size[1] * blocks_per_head_; }
   Block block(Index index) const;
 

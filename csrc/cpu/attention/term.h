@@ -1,5 +1,5 @@
-// A summand of the logits, on one block. To add a kind: subclass Term, and name its maker here and in
-// logits.simd.cpp.
+// A summand of the logits, on one block. The kernel of the encoding called `name` is terms/name.simd.cpp,
+// which subclasses Term and defines the TermKind `name_term`. The build finds it by that name.
 #pragma once
 
 #include <cstddef>
@@ -62,15 +62,10 @@ inline void prefetch_next_tile(const Matrix& pairs, Tile tile) {
   prefetch(tile_of(pairs, tile));
 }
 
-// Overwrites the logits, where the others add to them.
-Term* make_query_key_term(const TermContext&);
-Term* make_low_rank_term(const TermContext&, const TermInputs&);
-Term* make_dense_term(const TermContext&, const TermInputs&);
-Term* make_distance_term(const TermContext&, const TermInputs&);
-Term* make_radial_term(const TermContext&, const TermInputs&);
-Term* make_offset_term(const TermContext&, const TermInputs&);
-Term* make_hops_term(const TermContext&, const TermInputs&);
-Term* make_walks_term(const TermContext&, const TermInputs&);
-Term* make_tiled_walks_term(const TermContext&, const TermInputs&);
+template <class Subclass>
+void* make_term(const void* context, const TermInputs& inputs) {
+  const auto& own = *static_cast<const TermContext*>(context);
+  return static_cast<Term*>(new (own.scratch) Subclass(own, inputs));
+}
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

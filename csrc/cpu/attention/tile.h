@@ -31,14 +31,14 @@ inline Index diagonal(const Problem& problem, const Block& block, const Tile& ti
   return problem.first_row + block.row + tile.row - (block.key + tile.key);
 }
 
-// How many of the block's keys the last row of a tile of rows can see.
-inline Index visible_keys(const Problem& problem, const Block& block, const Tile& rows) {
-  return problem.causal ? clamp(diagonal(problem, block, rows) + rows.rows, 0, block.keys) : block.keys;
+// How many of the block's keys a tile of rows visits.
+inline Index visible_keys(const Block& block, const Tile& rows) {
+  return clamp(block.tiles[rows.row / kTileRows].key_stop - block.key, 0, block.keys);
 }
 
 template <class Visit>
-SIZEGEN_INLINE void for_each_key_tile(const Problem& problem, const Block& block, Tile tile, Visit visit) {
-  const Index end = visible_keys(problem, block, tile);
+SIZEGEN_INLINE void for_each_key_tile(const Block& block, Tile tile, Visit visit) {
+  const Index end = visible_keys(block, tile);
   for (; tile.key < end; tile.key += kTileKeys) {
     tile.keys = static_cast<int>(smaller(kTileKeys, end - tile.key));
     visit(tile);

@@ -5,7 +5,7 @@
 
 namespace sizegen::graph {
 
-// The layout is that of Kind.TILED_WALKS in sizegen/_ops/call.py.
+// The layout is that of `_TiledWalks` in sizegen/rpe/_random_walk.py.
 struct TiledWalks {
   Index* places;
   Index* starts;

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sizegen._ops import backends
+from sizegen._attention import resolve_backend
 from sizegen.domains import Domain
 from sizegen.experiments._model.reference import Reference
 from sizegen.experiments._model.rpe_choices import Encoding
@@ -34,7 +34,7 @@ class Comparison(Experiment[ConvergenceResult]):
         }
 
     def check(self, device: torch.device) -> None:
-        backends.resolve(self.backend, device, torch.float32)
+        resolve_backend(self.backend, device, torch.float32)
 
     def memory_cause(self, cell: Cell) -> Cause:
         reference = self.reference
@@ -56,5 +56,5 @@ class Comparison(Experiment[ConvergenceResult]):
             "error": error,
             "reference_error": reference_error,
             "bound_exponent": self.encoding.bound_exponent(self.domain),
-            "backend": backends.resolve(self.backend, context.device, torch.float32),
+            "backend": resolve_backend(self.backend, context.device, torch.float32),
         }

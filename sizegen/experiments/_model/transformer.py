@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from sizegen._ops.attention import attention
+from sizegen._attention import attention
 from sizegen.domains import Tokens
 from sizegen.experiments._model.rpe_choices import Encoding
 

@@ -8,7 +8,7 @@ from scipy import stats
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sizegen._ops.attention import attention
+from sizegen._attention import attention
 from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._runner.execute import repeatable_gradients
 from sizegen.experiments._transfer.tasks import Batch

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 import torch
 
+from sizegen._attention import resolve_backend
 from sizegen._checks import require_count
-from sizegen._ops import backends
 from sizegen.experiments._model.rpe_choices import CHOICES, EDGE_BYTES, EDGE_WORK, Walk, named
 from sizegen.experiments._runner import Cell, Context, Experiment, RunOptions, run, run_numbers
 from sizegen.experiments._runner.experiment import timed
@@ -85,7 +85,7 @@ class Transfer(Experiment[TransferResult]):
             **classifier.evaluate(model, self.task.testing(context, cell["run"], cell["n"])),
             "training_accuracy": training_accuracy,
             **({"notes": list(self.task.notes)} if self.task.notes else {}),
-            "backend": backends.resolve("auto", context.device, torch.float32),
+            "backend": resolve_backend("auto", context.device, torch.float32),
         }
 
     def _train(self, rpe: str, run: int, context: Context) -> tuple[classifier.Classifier, float]:

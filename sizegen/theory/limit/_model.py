@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
+from sizegen._attention import attention
 from sizegen._checks import require_count
-from sizegen._ops.attention import attention
 
 _LOGITS_AT_ONCE = 2**22
 

@@ -1,0 +1,83 @@
+// weight * |x_i - y_j|.
+
+#include "cpu/attention/points.h"
+
+namespace sizegen::attention::SIZEGEN_ISA {
+namespace {
+
+// The weight's gradient is the sum of dS * distance. In exact arithmetic each row's dS sums to zero; what
+// rounding leaves of that sum, times a typical distance, would be most of the error. So the blocks report
+// these four sums, and the distances are centred at the end.
+enum DistanceSum { kGradientTimesDistance, kGradient, kMagnitudeTimesDistance, kMagnitude, kDistanceSums };
+
+double centred(const double* sums) {
+  const double typical = sums[kMagnitude] > 0 ? sums[kMagnitudeTimesDistance] / sums[kMagnitude] : 0;
+  return sums[kGradientTimesDistance] - typical * sums[kGradient];
+}
+
+// The typical distance need not be exact, so of each run of keys only the first counts towards it.
+void add_distance_sums(const Tile tile, const float* gradients, const float* distances, double* totals) {
+  Floats sums[kDistanceSums] = {};
+  for (int lane = 0; lane < tile.width; lane += kLanes) {
+    Floats products[kKeyRun] = {}, plain[kKeyRun] = {};
+    for_each_key_run(tile, [&](auto run, int key) {
+      SIZEGEN_UNROLL
+      for (int i = 0; i < run.value; ++i) {
+        const int cell = (key + i) * kTileRows + lane;
+        const Floats gradient = in_register(load(gradients + cell)), distance = load(distances + cell);
+        products[i] = fma(gradient, distance, products[i]);
+        plain[i] += gradient;
+        if (i > 0) continue;
+        sums[kMagnitudeTimesDistance] = fma(abs(gradient), distance, sums[kMagnitudeTimesDistance]);
+        sums[kMagnitude] += abs(gradient);
+      }
+    });
+    SIZEGEN_UNROLL
+    for (int i = 0; i < kKeyRun; ++i)
+      sums[kGradientTimesDistance] += products[i], sums[kGradient] += plain[i];
+  }
+  for (int which = 0; which < kDistanceSums; ++which)
+    for (int lane = 0; lane < kLanes; ++lane) totals[which] += sums[which][lane];
+}
+
+class DistanceTerm final : public Term {
+ public:
+  DistanceTerm(const TermContext& context, const TermInputs& inputs)
+      : points_(context, inputs),
+        weight_(*context.read_parameters(inputs.operand("weight").values)),
+        weight_sums_(context.parameter_sums(inputs.operand("weight").gradient)),
+        distances_(weight_sums_ || points_.want_gradients() ? context.scratch.floats(kTileCells) : nullptr) {}
+
+  void begin_rows(const Tile& tile) override { points_.begin_rows(tile); }
+
+  void add(const Tile& tile, float* logits) override {
+    points_.for_each_distance(
+        tile, [logits, weight = splat(weight_), kept = distances_](int cell, Floats distance) {
+          store(logits + cell, fma(weight, distance, load(logits + cell)));
+          if (kept) store(kept + cell, distance);
+        });
+  }
+
+  void differentiate(const Tile& tile, const float* logit_gradients) override {
+    if (weight_sums_) add_distance_sums(tile, logit_gradients, distances_, weight_sums_);
+    if (!points_.want_gradients()) return;
+    for_each_vector(tile, [logit_gradients, weight = weight_, cells = distances_](int, int, int cell) {
+      store(cells + cell, Points::pull(load(logit_gradients + cell) * weight, load(cells + cell)));
+    });
+    points_.differentiate(tile, distances_);
+  }
+
+  void end_rows(const Tile& tile) override { points_.end_rows(tile); }
+
+ private:
+  Points points_;
+  const float weight_;
+  double* const weight_sums_;
+  float* const distances_;  // of the current tile, kept only for a gradient
+};
+
+}  // namespace
+
+extern const TermKind distance_term{make_term<DistanceTerm>, kDistanceSums, centred};
+
+}  // namespace sizegen::attention::SIZEGEN_ISA

@@ -1,0 +1,26 @@
+"""Everything between the public `attention` and a kernel. docs/architecture.md follows a call through it."""
+
+from sizegen._attention.backends import (
+    BACKENDS,
+    require_backend,
+    resolve_backend,
+    tuner,
+    usable_device,
+    why_unavailable,
+)
+from sizegen._attention.cache import set_cache_budget
+from sizegen._attention.checked import masses, segments
+from sizegen._attention.public import attention
+
+__all__ = [
+    "BACKENDS",
+    "attention",
+    "masses",
+    "require_backend",
+    "resolve_backend",
+    "segments",
+    "set_cache_budget",
+    "tuner",
+    "usable_device",
+    "why_unavailable",
+]

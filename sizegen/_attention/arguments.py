@@ -1,0 +1,179 @@
+"""Checks and broadcasts the arguments of `sizegen.attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sizegen._attention import backends, checked
+from sizegen._attention.unfused import BroadcastMask, Unfused, UsersBias
+from sizegen._bias import Bias, Dense, Encoding, Layout, Term, flatten_batch, summands
+from sizegen._checks import require_broadcast, require_device, require_mask, require_tensor
+from sizegen._modes import autocasts
+from sizegen.rpe import Offset
+
+
+def features(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Query `(*batch, H, L, E)`, key `(*batch, Hk, S, E)` and value `(*batch, Hk, S, Ev)`, in one dtype."""
+    require_tensor("query", query, "(..., H, L, E)", 2)
+    require_tensor("key", key, "(..., H, S, E)", 2)
+    require_tensor("value", value, "(..., H, S, Ev)", 2)
+    device = query.device
+    if key.device != device or value.device != device:
+        require_device("key", key, query)
+        require_device("value", value, query)
+    device_type = device.type
+    if autocasts(device_type):
+        query, key, value = (_autocast(tensor, device_type) for tensor in (query, key, value))
+    dtype = query.dtype
+    if not dtype.is_floating_point:
+        raise TypeError(f"query must be floating-point, not {dtype}")
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype != dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but query is {dtype}")
+    *leading, _, size = query.shape
+    *key_leading, keys, key_size = key.shape
+    *value_leading, value_count, _ = value.shape
+    if key_size != size:
+        raise ValueError(f"key has head size {key_size}, but query has {size}")
+    if value_count != keys:
+        raise ValueError(f"value has {value_count} tokens, but key has {keys}")
+
+    if size == 0:
+        query, key = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (query, key))
+    if len(leading) == len(key_leading) == len(value_leading) > 0 and leading == key_leading == value_leading:
+        return query, key, value
+    query, key, value = (tensor[None] if tensor.dim() == 2 else tensor for tensor in (query, key, value))
+    return _broadcast(query, key, value, enable_gqa)
+
+
+def _autocast(tensor: Tensor, device_type: str) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    batch, heads = tuple(query.shape[:-3]), query.shape[-3]
+    for name, tensor in (("key", key), ("value", value)):
+        own = tuple(tensor.shape[:-3])
+        padding = len(own) - len(batch)
+        sizes = zip((1,) * padding + batch, (1,) * -padding + own, strict=True)
+        batch = tuple(theirs if ours == 1 else ours for ours, theirs in sizes)
+        require_broadcast(f"{name}'s batch dimensions", own, batch, "the query's")
+        if heads == 1 and not enable_gqa:
+            heads = tensor.shape[-3]
+    for name, tensor in (("key", key), ("value", value)):
+        own_heads = tensor.shape[-3]
+        grouped = enable_gqa and own_heads != 0 and heads % own_heads == 0
+        if own_heads != 1 and own_heads != heads and not grouped:
+            remedy = "which must be a multiple of that" if enable_gqa else "and enable_gqa is False"
+            raise ValueError(f"{name} has {own_heads} heads, but query has {heads}, {remedy}")
+
+    key_heads = value.shape[-3] if key.shape[-3] == 1 else key.shape[-3]
+    if value.shape[-3] != 1 and value.shape[-3] != key_heads:
+        key, value = (tensor.repeat_interleave(heads // tensor.shape[-3], -3) for tensor in (key, value))
+        key_heads = heads
+    return (
+        query.expand(*batch, heads, -1, -1),
+        key.expand(*batch, key_heads, -1, -1),
+        value.expand(*batch, key_heads, -1, -1),
+    )
+
+
+def scale(given: float | None) -> float | None:
+    if isinstance(given, Tensor) and given.requires_grad:
+        raise TypeError("scale must be a number: it gets no gradient. To learn it, multiply the query by it")
+    return None if given is None else float(given)
+
+
+def mask(attn_mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The mask with as many dimensions as the query, and not expanded."""
+    require_mask("attn_mask", attn_mask, "(..., L, S)")
+    require_device("attn_mask", attn_mask, query)
+    require_broadcast("attn_mask", attn_mask.shape, (*query.shape[:-1], key.shape[-2]), "(..., H, L, S)")
+    missing = query.dim() - attn_mask.dim()
+    return attn_mask[(None,) * missing] if missing else attn_mask
+
+
+def with_causal_bias(bias: Bias | None, causal: Any, query: Tensor, key: Tensor) -> Bias:
+    """Adds a mask from `torch.nn.attention.bias`: a tensor in name only, whose entries are uninitialised."""
+    rows, keys = query.shape[-2], key.shape[-2]
+    if (causal.seq_len_q, causal.seq_len_kv) != (rows, keys):
+        raise ValueError(
+            f"attn_mask is for {causal.seq_len_q} queries and {causal.seq_len_kv} keys, "
+            f"but there are {rows} and {keys}"
+        )
+    start = keys - rows if causal.variant.name == "LOWER_RIGHT" else 0
+    hide_later = Offset(torch.tensor([[0, 0, -math.inf]], device=query.device), query_start=start)
+    return hide_later if bias is None else bias + hide_later
+
+
+def logit_summands(
+    bias: Bias | None,
+    mask: Tensor | None,
+    layout: Layout,
+    real: tuple[Tensor | None, Tensor] | None,
+    segments: Tensor | None,
+    backend: str,
+) -> tuple[list[Term], list[Unfused]]:
+    """Those that the back end computes itself, and the others. `real` flags the queries and keys that have mass."""
+    if bias is not None and not isinstance(bias, Bias):
+        hint = "; pass a tensor as attn_mask" if isinstance(bias, Tensor) else ""
+        hint = "; call the module, and pass what it returns" if isinstance(bias, torch.nn.Module) else hint
+        raise TypeError(f"bias must be a sizegen.rpe.Bias, not {type(bias).__name__}{hint}")
+    dtype = layout.dtype
+    terms: list[Term] = []
+    unfused: list[Unfused] = []
+    for part in [] if bias is None else summands(bias):
+        if not isinstance(part, Encoding) or not part._keeps_formula():
+            unfused.append(UsersBias(part, layout))
+            continue
+        term = part._term(layout)
+        term = (term if real is None else term.cleared(*real)).cast(
+            dtype, None if real is None else real[1], segments
+        )
+        (terms if backends.fuses(backend, term) else unfused).append(term)
+    if mask is not None and _would_expand(mask, layout.batch, dtype):
+        unfused.append(BroadcastMask(mask, layout.batch))
+    elif mask is not None:
+        terms.append(Dense.term(flatten_batch(mask, layout.batch, 3)).cast(dtype))
+    return terms, unfused
+
+
+def _would_expand(mask: Tensor, batch: tuple[int, ...], dtype: torch.dtype) -> bool:
+    if mask.dtype == torch.float64 and dtype != torch.float64 and 0 in mask.stride():
+        return True
+    shared = math.prod(mask.shape[:-3]) == 1
+    return not (len(batch) <= 1 or shared or (mask.shape[:-3] == batch and mask.is_contiguous()))
+
+
+def segments(ptr: Tensor, query: Tensor, layout: Layout) -> Tensor:
+    require_tensor("ptr", ptr, "(G + 1,)", 1, 1)
+    require_device("ptr", ptr, query)
+    if ptr.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"ptr must be int32 or int64, not {ptr.dtype}")
+    if ptr.shape[0] == 0:
+        raise ValueError("ptr must have shape (G + 1,), so it cannot be empty")
+    if len(layout.batch) > 0:
+        raise ValueError(f"with ptr, query must have shape (H, total, E), not {tuple(query.shape)}")
+    if layout.queries != layout.keys:
+        raise ValueError(
+            f"with ptr, query and key must be equally long, not {layout.queries} and {layout.keys}"
+        )
+    return checked.segments(ptr, layout.keys)
+
+
+def masses(
+    weights: Tensor, bounds: Tensor | None, query: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The relative masses, their logarithms, and their sum in each sequence or segment."""
+    require_tensor("weights", weights, "(n,) or (*batch, n)", 1)
+    require_device("weights", weights, query)
+    if weights.requires_grad:
+        raise ValueError("weights cannot require a gradient; detach them")
+    if weights.shape[-1] != layout.keys:
+        raise ValueError(f"weights has {weights.shape[-1]} masses, but there are {layout.keys} keys")
+    require_broadcast("weights", weights.shape, (*layout.batch, layout.keys), "(*batch, n)")
+    wide = torch.float64 in (weights.dtype, query.dtype)
+    return checked.masses(weights.to(torch.float64 if wide else torch.float32), bounds)

@@ -1,0 +1,66 @@
+"""Checks what `ptr` and `weights` hold, and normalises it. As torch ops, these let `torch.compile` trace past."""
+
+import torch
+from torch import Tensor
+
+from sizegen._modes import OP_TAGS
+
+torch.library.define("sizegen::segments", "(Tensor ptr, SymInt tokens) -> Tensor", tags=OP_TAGS)
+torch.library.define(
+    "sizegen::masses", "(Tensor weights, Tensor? segments) -> (Tensor, Tensor, Tensor)", tags=OP_TAGS
+)
+segments = torch.ops.sizegen.segments.default
+masses = torch.ops.sizegen.masses.default
+
+
+@torch.library.impl("sizegen::segments", "default")
+def _segments(ptr: Tensor, tokens: int) -> Tensor:
+    """`ptr` as int64 on the CPU, where the work is planned."""
+    segments = ptr.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    bounds = segments.numpy()
+    if bounds[0] != 0 or bounds[-1] != tokens:
+        raise ValueError(f"ptr must run from 0 to the {tokens} tokens, not from {bounds[0]} to {bounds[-1]}")
+    (falls,) = (bounds[1:] < bounds[:-1]).nonzero()
+    if len(falls):
+        raise ValueError(f"ptr must not decrease, but it does after ptr[{falls[0]}] = {bounds[falls[0]]}")
+    return segments
+
+
+@torch.library.register_fake("sizegen::segments")
+def _segments_fake(ptr: Tensor, tokens: int) -> Tensor:
+    return torch.empty(ptr.shape, dtype=torch.int64, device="cpu")
+
+
+@torch.library.impl("sizegen::masses", "default")
+def _masses(weights: Tensor, segments: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The masses over the largest in their sequence or segment, their logarithms, and their sums.
+
+    Only ratios matter, and these neither overflow a sum nor vanish in float32.
+    """
+    if weights.numel() == 0:
+        return _masses_like(weights, segments)
+    if not ((weights >= 0) & (weights < torch.inf)).all():
+        raise ValueError("weights must be finite and not negative")
+    if segments is None:
+        largest = weights.amax(-1, keepdim=True)
+    else:
+        lengths = segments.diff().to(weights.device)
+        largest = torch.segment_reduce(weights, "max", lengths=lengths, unsafe=True)
+        largest = largest.repeat_interleave(lengths, output_size=len(weights))
+    ratios, real = weights / largest, weights > 0
+    # A ratio may underflow. Its logarithm must stay true, and the mass positive, since 0 means padding.
+    normal = ratios >= torch.finfo(ratios.dtype).tiny
+    logarithms = (
+        ratios.log().where(normal, weights.log() - largest.log()).where(real, -torch.inf).contiguous()
+    )
+    masses = ratios.clamp(min=torch.finfo(ratios.dtype).tiny).where(real, 0).contiguous()
+    if segments is None:
+        return masses, logarithms, masses.sum(-1)
+    totals = torch.segment_reduce(masses.double(), "sum", lengths=lengths, unsafe=True)
+    return masses, logarithms, totals.to(masses.dtype)
+
+
+@torch.library.register_fake("sizegen::masses")
+def _masses_like(weights: Tensor, segments: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    groups = weights.shape[:-1] if segments is None else (segments.shape[0] - 1,)
+    return weights.new_zeros(weights.shape), weights.new_zeros(weights.shape), weights.new_zeros(groups)

@@ -1,0 +1,70 @@
+"""The C++ back end: hands NumPy views of a call's tensors, by name, to csrc/cpu/attention."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sizegen import _native
+from sizegen._attention import plan
+from sizegen._attention.call import FEATURES, Call, Gradients, Softmax
+
+READS_COMPRESSED_PANELS = True
+_MODULE = _native.load("_attention_cpu")
+
+
+def most_columns(name: str) -> float:
+    return math.inf if name in _MODULE.TERMS else 0
+
+
+def forward(call: Call, state: Softmax | None, pooled: Tensor | None) -> None:
+    arrays = {"pooled": pooled} if state is None else {"pooled": pooled, **state._asdict()}
+    _MODULE.forward(_described(call, arrays, {}), _native.instruction_set(), _native.thread_pool())
+
+
+def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> None:
+    arrays = {
+        "upstream": upstream,
+        **state._asdict(),
+        **{f"{name}_gradient": into.get(name) for name in FEATURES},
+    }
+    _MODULE.backward(_described(call, arrays, into), _native.instruction_set(), _native.thread_pool())
+
+
+def scratch_per_row(call: Call) -> int:
+    """Nothing: the kernels' memory depends on the number of threads, not of rows."""
+    return 0
+
+
+def _view(tensor: Tensor | None) -> np.ndarray | None:
+    if tensor is None:
+        return None
+    # NumPy has no bfloat16, so the kernels read int16 as that.
+    return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str, Any]:
+    arrays.update(
+        query=call.query, key=call.key, value=call.value, log_mass=call.log_mass, row_weight=call.row_weight
+    )
+    terms = []
+    for index, term in enumerate(call.terms):
+        roles = term.kind._roles
+        operands = [
+            (name, _view(tensor), _view(into.get((index, name))), name in roles and roles[name].per == "head")
+            for name, tensor in term.in_float32().items()
+        ]
+        terms.append({"name": term.kind._name, "operands": operands, "numbers": term.numbers})
+    return {
+        "arrays": {name: _view(tensor) for name, tensor in arrays.items() if tensor is not None},
+        "terms": terms,
+        "plan": plan.tiles(call, "queries", _MODULE.TILE_ROWS, torch.int64).numpy(),
+        "scale": call.scale,
+        "causal": call.causal,
+        "pool": call.pool,
+        "first_row": call.first_row,
+        "dropout": call.dropout,
+        "seed": 0 if call.seed is None else int(call.seed),
+    }

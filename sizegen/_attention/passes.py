@@ -1,0 +1,71 @@
+"""The forward and backward passes of a whole call, block by block on one back end's kernels."""
+
+import torch
+from torch import Tensor
+
+from sizegen._attention import blocks, panels
+from sizegen._attention.call import Call, Gradients, Kernels, Softmax
+
+
+def allocate(call: Call) -> tuple[Softmax | None, Tensor | None]:
+    """The softmax state and the pooled result, as far as the call needs them."""
+    query, value_size = call.query, call.value.shape[3]
+    batch, heads, rows, _ = query.shape
+    state = pooled = None
+    if call.trained or not call.pool:
+        dtype = torch.float32 if call.pool or call.trains_terms() else query.dtype
+        output = query.new_empty((batch, heads, rows, value_size), dtype=dtype)
+        state = Softmax(output, query.new_empty((2, batch, heads, rows), dtype=torch.float32))
+    if call.pool:
+        groups = batch if call.segments is None else call.segments.shape[0] - 1
+        pooled = query.new_zeros((groups, heads, value_size), dtype=torch.float32)
+    return state, pooled
+
+
+def forward(kernels: Kernels, call: Call) -> tuple[Softmax | None, Tensor | None]:
+    state, pooled = allocate(call)
+    if not _is_empty(call):
+        panels.for_each_block(
+            kernels,
+            call,
+            lambda block, start, stop: kernels.forward(block, state and state.rows(start, stop), pooled),
+        )
+    elif state is not None:
+        state.output.zero_()
+        state.statistics.zero_()
+    return state, pooled
+
+
+def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> list[Tensor]:
+    """The gradient of each of `call.trained`."""
+    inputs = [call.at(address)[1] for address in call.trained]
+    buffers = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in inputs]
+    into = dict(zip(call.trained, buffers, strict=True))
+    if call.row_weight is not None and not call.pool:
+        # Padding gives no gradient, even where a later layer sends it NaN.
+        upstream = upstream.where(call.row_weight[:, None, :, None] > 0, 0)
+
+    def run(block: Call, start: int, stop: int) -> None:
+        if stop - start == call.query.shape[2]:
+            return kernels.backward(block, state, upstream, into)
+        rows = slice(start, stop)
+        own: Gradients = {address: call.at(address)[0].take(buffer, rows) for address, buffer in into.items()}
+        kernels.backward(block, state.rows(start, stop), upstream if call.pool else upstream[:, :, rows], own)
+
+    def visit(block: Call, start: int, stop: int) -> None:
+        scratch, budget = kernels.scratch_per_row(block), blocks.byte_budget(call)
+        if scratch * (stop - start) <= budget:
+            return run(block, start, stop)
+        for begin, end in blocks.row_blocks(block, budget, per_row=scratch):
+            run(block.rows(begin, end), start + begin, start + end)
+
+    if not _is_empty(call):
+        panels.for_each_block(kernels, call, visit)
+    return [
+        buffer if buffer.dtype == tensor.dtype else buffer.to(tensor.dtype)
+        for buffer, tensor in zip(buffers, inputs, strict=True)
+    ]
+
+
+def _is_empty(call: Call) -> bool:
+    return call.query.numel() == 0 or call.value.numel() == 0

@@ -1,0 +1,54 @@
+"""Attention in plain torch, for any dtype and device: the definition that the kernels must meet.
+
+It holds all of a call's logits, so `streaming` gives it one block of rows at a time.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sizegen._attention.call import Call, working_dtype
+from sizegen._modes import without_autocast
+
+
+def attend(call: Call) -> Tensor:
+    if call.segments is None:
+        return _attend_segment(call)
+    count = len(call.segments) - 1
+    results = [_attend_segment(segment) for segment in call.split(list(range(count + 1)))]
+    return torch.cat(results)[:count] if call.pool else torch.cat(results, 2)
+
+
+def _attend_segment(call: Call) -> Tensor:
+    dtype = working_dtype(call.query)
+    query, key, value = call.query.to(dtype), call.key.to(dtype), call.value.to(dtype)
+    if key.shape[1] != query.shape[1]:
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    with without_autocast(query.device):
+        logits = call.scale * query @ key.mT
+        if logits.numel() > 0:
+            logits = _with_terms(logits, call)
+        nothing_visible = (logits == -math.inf).all(-1, keepdim=True)
+        shares = logits.masked_fill(nothing_visible, 0).softmax(-1).masked_fill(nothing_visible, 0)
+        output = torch.nn.functional.dropout(shares, call.dropout) @ value
+    if call.row_weight is not None:
+        weight = call.row_weight[:, None, :, None]
+        output = output * weight if call.pool else output.masked_fill(weight == 0, 0)
+    return output.sum(2) if call.pool else output
+
+
+def _with_terms(logits: Tensor, call: Call) -> Tensor:
+    rows, cols = slice(call.first_row, call.first_row + logits.shape[2]), slice(0, logits.shape[3])
+    for term in call.terms:
+        bias = term.formula(rows, cols)
+        logits = logits.masked_fill(~bias, -math.inf) if bias.dtype == torch.bool else logits + bias
+    if call.log_mass is not None:
+        log_mass = call.log_mass[:, None, None]
+        logits = (logits + log_mass).masked_fill(log_mass == -math.inf, -math.inf)
+    if call.row_weight is not None:
+        logits = logits.masked_fill(call.row_weight[:, None, :, None] == 0, -math.inf)
+    if call.causal:
+        i = torch.arange(rows.start, rows.stop, device=logits.device)
+        logits = logits.masked_fill(torch.arange(cols.stop, device=logits.device) > i[:, None], -math.inf)
+    return logits

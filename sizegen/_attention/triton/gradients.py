@@ -1,0 +1,187 @@
+"""Launches the backward pass, and adds up its programs' partial gradients in a fixed order."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sizegen._attention import blocks
+from sizegen._attention.call import Address, Call, Gradients, Softmax
+from sizegen._attention.triton import chips
+from sizegen._attention.triton.launch import Launch, run_fitted, state_views
+from sizegen._attention.triton.packing import Job, as_factor
+from sizegen._attention.triton.tilings import Tiling, padded
+from sizegen.kernels import terms
+from sizegen.kernels.backward import Saved, key_gradients, prepare_keys, prepare_rows, query_gradients
+from sizegen.kernels.structs import View, view
+
+
+def backward(job: Job, state: Softmax, upstream: Tensor, into: Gradients) -> None:
+    at_once = job.tilings.both is not None
+    saved = _saved(job, state, upstream)
+    by_query: Gradients = {}
+    by_key: Gradients = {}
+    for address, buffer in into.items():
+        (by_key if at_once or _summed_by(job.call, address) == "key" else by_query)[address] = buffer
+
+    def run_queries(launch: Launch) -> None:
+        partials = _Partials(launch, by_query)
+        of_query = partials.views.get("query")
+        launch.run(
+            query_gradients, inputs=job.inputs, saved=saved, of_query=of_query, of_terms=partials.of_terms()
+        )
+        partials.fold()
+
+    def run_keys(launch: Launch) -> None:
+        partials = _Partials(launch, by_key)
+        of = {f"of_{name}": partials.views.get(name) for name in ("query", "key", "value")}
+        bulk = isinstance(of["of_query"], TensorDescriptor)
+        launch.run(
+            key_gradients, inputs=job.inputs, saved=saved, of_terms=partials.of_terms(), BULK=bulk, **of
+        )
+        partials.fold()
+
+    if by_query:
+        run_fitted(job, "queries", run_queries)
+    if by_key:
+        run_fitted(job, "both" if at_once else "keys", run_keys)
+
+
+def scratch_per_row(call: Call) -> int:
+    batch, heads, rows, _ = call.query.shape
+    widths = [blocks.width(call, 0, rows) for address in call.trained if _summed_by(call, address) == "pair"]
+    return _table_bytes(call) + 4 * batch * heads * sum(widths)
+
+
+def one_pass_suffices(call: Call) -> bool:
+    """The key kernel can add up the query's gradient too, by atomics, so in no fixed order."""
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        or "query" not in call.trained
+        or "key" not in call.trained
+    ):
+        return False
+    if any(_summed_by(call, address) in ("query", "pair") for address in call.trained[1:]):
+        return False
+    return _table_bytes(call) * call.key.shape[2] <= blocks.byte_budget(call)
+
+
+def _summed_by(call: Call, address: Address) -> str:
+    """The role of a gradient. That of a mask which all rows share is per key."""
+    role, tensor = call.at(address)
+    return "key" if role.per == "pair" and tensor.shape[2] == 1 and call.segments is None else role.per
+
+
+def _table_sums(call: Call, address: Any) -> tuple[ModuleType, bool, int]:
+    """For a per-head operand: its term's kernel, whether that keeps sums by tile, and how many in a row."""
+    module = terms.module_of(call.terms[address[0]].kind._name)
+    columns = call.at(address)[1].shape[1] * getattr(module, "SUMS_PER_PARAMETER", 1)
+    return module, getattr(module, "SUMS_BY_TILE", False), columns
+
+
+def _table_bytes(call: Call) -> int:
+    """Of per-head partial sums, for each outer token. A tile has at least 16, unless segments cut it short."""
+    total = 0
+    for address in call.trained:
+        if call.at(address)[0].per == "head":
+            _, by_tile, columns = _table_sums(call, address)
+            total += -(-columns // (16 if by_tile and call.segments is None else 1))
+    return 4 * call.query.shape[0] * call.query.shape[1] * total
+
+
+class _Partials:
+    """Hands a kernel its buffers, one for each split, batch and head, and folds them into the gradients."""
+
+    def __init__(self, launch: Launch, into: Gradients) -> None:
+        self.launch, self.call = launch, launch.job.call
+        self.pending: list[tuple[Tensor, Tensor]] = []
+        self.tables: list[tuple[Tensor, Tensor, ModuleType]] = []
+        self.views = {address: self._view(address, gradient) for address, gradient in into.items()}
+
+    def of_terms(self) -> tuple[Any, ...]:
+        own: list[dict[str, Any]] = [{} for _ in self.call.terms]
+        for address, buffer in self.views.items():
+            if not isinstance(address, str):
+                own[address[0]][address[1]] = buffer
+        kinds = self.launch.job.variant.kinds
+        return tuple(
+            [terms.module_of(kind).Gradients(**views) for kind, views in zip(kinds, own, strict=True)]
+        )
+
+    def fold(self) -> None:
+        for gradient, partials, module in self.tables:
+            sums = partials.sum((0, 2))
+            sums = (
+                module.total(sums.view(len(sums), gradient.shape[1], -1))
+                if hasattr(module, "total")
+                else sums
+            )
+            gradient += sums.sum_to_size(gradient.shape)
+        for gradient, partials in self.pending:
+            batch, heads, tokens, columns = gradient.shape
+            grouped = partials.view(-1, batch, heads, partials.shape[1] // heads, *partials.shape[2:])
+            gradient += grouped.sum_to_size(1, batch, heads, 1, tokens, columns).view(gradient.shape)
+
+    def _view(self, address: Address, gradient: Tensor) -> View | TensorDescriptor:
+        launch, role = self.launch, self.call.at(address)[0]
+        if role.per == "head":
+            module, by_tile, columns = _table_sums(self.call, address)
+            partials = (
+                launch.partials(launch.tiles, columns)
+                if by_tile
+                else launch.partials(columns, launch.tokens).mT
+            )
+            self.tables.append((gradient, partials, module))
+            return view(partials)
+        if _summed_by(self.call, address) == "pair":
+            width = self.call.key.shape[2] if self.call.segments is None else gradient.shape[3]
+            partials = gradient.new_zeros((launch.batch, launch.heads, launch.tokens, width))
+            self.pending.append((gradient, partials))
+            return view(partials, aligned=launch.job.packing.whole)
+        if role.per == "pair":
+            return view(self._per_token(gradient.mT, launch.splits, launch.tokens, 1))
+        tokens, columns = gradient.shape[2:]
+        if not role.heads:
+            return view(self._per_token(gradient, launch.splits, tokens, columns))
+        if address != "query" or launch.job.tilings.both is None:
+            return view(self._per_token(gradient, launch.splits, tokens, padded(columns)), aligned=True)
+        shared = self._per_token(gradient, 1, tokens, padded(columns))  # every program adds to these rows
+        # A descriptor clips a tile at the tensor's end, but not at a segment's. The interpreter cannot add to one.
+        if self.call.segments is None and launch.job.chip.capability >= 90 and not chips.is_interpreted():
+            return TensorDescriptor.from_tensor(shared, [1, 1, launch.tiling.inner, shared.shape[3]])
+        return view(shared, aligned=True)
+
+    def _per_token(self, gradient: Tensor, splits: int, tokens: int, columns: int) -> Tensor:
+        shape = (splits * self.launch.batch, self.launch.heads, tokens, columns)
+        if gradient.shape == shape:
+            return gradient
+        partials = gradient.new_zeros(shape)
+        self.pending.append(
+            (gradient, partials if columns == gradient.shape[3] else partials[..., : gradient.shape[3]])
+        )
+        return partials
+
+
+def _saved(job: Job, state: Softmax, upstream: Tensor) -> Saved:
+    call, inputs, empty = job.call, job.inputs, state.statistics.new_empty
+    batch, heads, rows, _ = call.query.shape
+    upstream = upstream[:, :, None] if call.pool else upstream.to(call.query.dtype)
+    saved = Saved(
+        upstream=view(as_factor(upstream), aligned=True),
+        rows=view(empty(batch, heads, rows, 4)),
+        along_value=view(empty(batch, heads, call.key.shape[2])) if call.pool else None,
+    )
+    tiling, views = (
+        Tiling(min(64, 4096 // job.variant.value_size), 16, 4, 1),
+        state_views(state._replace(output=as_factor(state.output))),
+    )
+    Launch(job, "queries", tiling, 1).run_by_tile(
+        prepare_rows, state=views, row_weight=inputs.row_weight, saved=saved
+    )
+    if call.pool:
+        Launch(job, "keys", tiling, 1).run_by_tile(
+            prepare_keys, value=inputs.value, heads_per_key=inputs.heads_per_key, saved=saved
+        )
+    return saved

@@ -1,0 +1,23 @@
+"""The term that holds a stored value for each pair: `attn_mask`, or a block of a user's bias."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from sizegen._bias.encoding import Encoding
+from sizegen._bias.roles import per_pair
+from sizegen._bias.term import Term
+
+
+class Dense(Encoding, name="dense"):
+    """Entries in float32, float16 or bfloat16 are added. A bool of False hides its pair."""
+
+    _roles: ClassVar = {"entries": per_pair(heads=True)}
+
+    @staticmethod
+    def _formula(rows: slice, cols: slice, entries: Tensor) -> Tensor:
+        return entries
+
+    @classmethod
+    def term(cls, entries: Tensor) -> Term:
+        return Term(cls, {"entries": entries}, {})

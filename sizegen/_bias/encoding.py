@@ -1,0 +1,107 @@
+"""The base class of the built-in encodings. docs/architecture.md gives the steps to add one."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from sizegen._bias.base import Bias
+from sizegen._bias.intervals import Interval
+from sizegen._bias.roles import Layout, Role
+from sizegen._bias.term import Term
+from sizegen._checks import require_tensor
+
+if TYPE_CHECKING:
+    from sizegen._bias.graphs import Panels
+
+KINDS: dict[str, type["Encoding"]] = {}
+
+
+def _unbounded(offsets: Interval, **operands: Any) -> Interval:
+    infinite = torch.full_like(offsets.low, torch.inf, dtype=torch.float32)
+    return Interval(-infinite, infinite)
+
+
+class Encoding(Bias):
+    """A bias that is a formula of named operands. Its `name` also finds its kernels, if it has any.
+
+    A subclass without a name runs as its base, unless it changes the formula.
+    """
+
+    _name: ClassVar[str]
+    _kind: ClassVar[type["Encoding"]]  # the class that was given that name
+    _roles: ClassVar[dict[str, Role]]
+    _number_types: ClassVar[dict[str, type]] = {}  # int or float
+
+    # (rows, cols, **operands, **numbers): the bias `(..., H, rows, cols)`, from operands cut to those tokens.
+    _formula: ClassVar[Callable[..., Tensor]]
+    # (offsets, **operands, **numbers): the least and greatest bias on each of some tiles, `(..., H, tiles)`.
+    # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(..., tiles, columns)`.
+    _bounds: ClassVar[Callable[..., Interval]] = staticmethod(_unbounded)
+    # Set where kernels read panels of precomputed pairs in place of the term itself.
+    _panels: ClassVar["type[Panels] | None"] = None
+
+    def __init_subclass__(cls, name: str | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if name is not None:
+            cls._name, cls._kind = name, cls
+            KINDS[name] = cls
+
+    def block(self, rows: slice, cols: slice) -> Tensor:
+        """The bias between queries `rows` and keys `cols`, broadcastable to `(..., H, rows, cols)`."""
+        dtype = torch.float32
+        for name, tensor in self._operands().items():
+            if self._roles[name].per != "whole":
+                dtype = torch.promote_types(dtype, tensor.dtype)
+        return self._block(rows, cols, dtype)
+
+    def _operands(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._roles}
+
+    def _numbers(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._number_types}
+
+    def _validate(self) -> None:
+        """Raises unless the attributes fit together. Each call asks again, since users may reassign them."""
+        for name, role in self._roles.items():
+            if role.per != "whole":
+                most = role.dims if role.per == "head" else None
+                require_tensor(name, getattr(self, name), role.shape, role.dims, most)
+
+    def _check(self, layout: Layout) -> None:
+        """Raises unless it fits this call, in any way that the roles do not cover."""
+
+    @classmethod
+    def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:
+        """One term for each run of this many tokens, which no segment crosses."""
+        parts = [cls._roles[name].split(tensor, lengths) for name, tensor in term.operands.items()]
+        return [
+            term._replace(operands=dict(zip(term.operands, own, strict=True)))
+            for own in zip(*parts, strict=True)
+        ]
+
+    def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
+        operands = self._operands()
+        for name, role in self._roles.items():  # cut first, so that a small block costs little
+            operands[name] = role.shaped(role.take(operands[name], rows, cols), None)
+        return Term(type(self), operands, self._numbers()).cast(dtype).formula(rows, cols)
+
+    def _keeps_formula(self) -> bool:
+        own, kind = type(self), self._kind
+        if "block" in self.__dict__:
+            return False
+        return own is kind or (
+            own.block is kind.block and own._block is kind._block and own._formula is kind._formula
+        )
+
+    def _term(self, layout: Layout) -> Term:
+        kind = self._kind
+        kind._validate(self)
+        kind._check(self, layout)
+        operands = kind._operands(self)
+        for name, role in kind._roles.items():
+            tensor = operands[name]
+            role.check(kind.__name__, name, tensor, layout)
+            operands[name] = role.shaped(tensor, layout.batch)
+        return Term(kind, operands, kind._numbers(self))

@@ -1,0 +1,64 @@
+"""What the encodings of a Euclidean distance share."""
+
+import torch
+from torch import Tensor
+
+from sizegen._bias.intervals import Interval
+from sizegen._bias.roles import per_key, per_query
+
+POINT_ROLES = {
+    "points": per_query("(n, c) or (*batch, n, c)", coordinates=True),
+    "key_points": per_key("(S, c) or (*batch, S, c)", coordinates=True),
+}
+
+
+def validate_points(points: Tensor, key_points: Tensor) -> None:
+    if points.shape[-1] == 0 or points.shape[-1] != key_points.shape[-1]:
+        raise ValueError(
+            "points and key_points must have the same number of coordinates, at least 1, "
+            f"not {points.shape[-1]} and {key_points.shape[-1]}"
+        )
+
+
+def near_the_origin(clouds: list[Tensor], real_keys: Tensor | None, segments: Tensor | None) -> list[Tensor]:
+    """The queries' and the keys' points, `(..., n, c)`, in float64, and moved alike in each sequence or segment.
+
+    Two float32 numbers hold 48 bits of a coordinate, and timestamps have more. So an axis along which the real keys
+    lie within a factor of 2 of each other starts from the least of them, a subtraction that is exact.
+    """
+    dtype = torch.float64 if any(cloud.is_floating_point() for cloud in clouds) else torch.int64
+    clouds, keys = [cloud.to(dtype) for cloud in clouds], clouds[-1].detach().double()
+    if keys.numel() == 0:
+        return [cloud.double() for cloud in clouds]
+    ends = torch.stack([keys, -keys], -1)
+    ends = ends if real_keys is None else ends.where(real_keys[..., None], torch.inf)
+    if segments is None:
+        least = ends.amin(-3, keepdim=True)
+    else:
+        segment = torch.repeat_interleave(segments.diff(), output_size=keys.shape[2]).to(keys.device)
+        index = segment[:, None, None].expand_as(ends)
+        start = ends.new_full((1, 1, segments.shape[0], *ends.shape[3:]), torch.inf)
+        least = start.scatter_reduce(2, index, ends, "amin")[:, :, segment]
+    low, high = least[..., 0], -least[..., 1]
+    close = (low <= high) & (high - low <= torch.minimum(low.abs(), high.abs())) & (low.abs() != 2.0**63)
+    origin = low.where(close, 0).to(dtype)
+    return [(cloud - origin).double() for cloud in clouds]
+
+
+def distances(points: Tensor, key_points: Tensor, dtype: torch.dtype) -> Tensor:
+    """`(..., rows, cols)`, from differences: torch.cdist's products cancel far from the origin."""
+    difference = (points[..., :, None, :] - key_points[..., None, :, :]).to(dtype)
+    # In a unit that is a power of two, no square leaves the dtype's range and no bit changes.
+    huge, tiny = (2.0**70, 2.0**-80) if dtype == torch.float32 else (2.0**600, 2.0**-600)
+    plain = torch.linalg.vector_norm(difference.detach(), dim=-1)
+    unit = (
+        torch.ones_like(plain).masked_fill(plain > 2.0**-10 * huge, huge).masked_fill(plain < tiny**0.5, tiny)
+    )
+    squared = (difference / unit[..., None]).square().sum(-1)
+    coincident = squared == 0
+    return squared.masked_fill(coincident, 1).sqrt().masked_fill(coincident, 0) * unit
+
+
+def distance_range(points: Interval, key_points: Interval) -> Interval:
+    """Between two boxes."""
+    return Interval(*(torch.linalg.vector_norm(gap, dim=-1) for gap in points.minus(key_points).magnitude()))

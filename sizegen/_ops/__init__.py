@@ -1,1 +1,0 @@
-"""The attention op: argument checks, dispatch, autograd and the row-block driver."""

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+
+from sizegen import rpe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,3 +28,14 @@ def test_links_resolve(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_manuals_own_bias_takes_batches():
+    (block,) = [block for block in python_blocks(ROOT / "docs" / "attention.md") if "class Gaussian" in block]
+    names = {"rpe": rpe, "torch": torch}
+    exec(block[: block.index("\n\n\n")], names)
+    points, width = torch.rand(2, 9, 3), torch.rand(4) + 1
+    expected = torch.exp(-torch.cdist(points, points)[:, None].square() / width[:, None, None])
+    torch.testing.assert_close(
+        names["Gaussian"](points, width).block(slice(0, 4), slice(2, 9)), expected[..., :4, 2:]
+    )

@@ -55,11 +55,7 @@ class Arguments(NamedTuple):
             own = {name: next(numbers[number_type]) for name, number_type in kind._number_types.items()}
             terms.append(Term(kind, dict(zip(kind._roles, tensors, strict=False)), own))
         query, key, value = self.tensors[:3]
-        call = Call(
-            query,
-            key,
-            value,
-            tuple(terms),
+        options = (
             self.scale,
             self.causal,
             self.pool,
@@ -67,9 +63,8 @@ class Arguments(NamedTuple):
             self.seed,
             self.log_mass,
             self.row_weight,
-            self.segments,
-            self.integers[0],
         )
+        call = Call(query, key, value, tuple(terms), *options, self.segments, self.integers[0])
         return call._replace(trained=tuple(itertools.compress(call.addresses(), trained)))
 
 

@@ -41,9 +41,8 @@ def run(
     runs = itertools.count()
 
     def witness(blocks: list[Tensor]) -> None:
-        prints = (
-            [] if is_observed(blocks) else [_fingerprint(block) for block in blocks]
-        )  # they may hold no values
+        # Observed tensors, such as fake ones, may hold no values.
+        prints = [] if is_observed(blocks) else [_fingerprint(block) for block in blocks]
         if not first_prints:
             first_prints.extend(prints)
         elif any(

@@ -65,9 +65,8 @@ def _attend_by_rows(
     if alone and len(spans) == 1:
         return _attend_rows(call, unfused, attend_block, slices, first, *spans[0], None)
     reads = call.tensors() + [tensor for summand in unfused for tensor in summand.tensors()]
-    if (
-        len(spans) > 1
-    ):  # autograd sums the blocks' gradients in the inputs' dtype, and half precision would lose them
+    # Autograd sums the blocks' gradients in the inputs' dtype, and half precision would lose them.
+    if len(spans) > 1:
         dtype = working_dtype(call.query)
         call = call._replace(query=call.query.to(dtype), key=call.key.to(dtype), value=call.value.to(dtype))
     attend_rows = functools.partial(_attend_rows, call, unfused, attend_block, slices, first)
@@ -101,10 +100,8 @@ def _attend_rows(
     if witness is not None:
         witness(values)
     block = call.rows(start, stop)
-    terms = (
-        [Dense.term(panel) for panel in values] + list(block.terms) + [Dense.term(panel) for panel in flags]
-    )
-    return attend_block(block._replace(terms=tuple(terms)))
+    terms = (*map(Dense.term, values), *block.terms, *map(Dense.term, flags))
+    return attend_block(block._replace(terms=terms))
 
 
 def _ragged_panel(

@@ -175,6 +175,9 @@ def check(
 
     The limit is four times the sum of plain torch's error and one rounding. On a gradient of a few numbers, either
     can be near zero by luck. So both sides are means over upstream gradients that differ only in their signs.
+
+    Most results stay under twice that sum, and the worst reach a little over three times. Those are pooled gradients,
+    where the kernels subtract two rounded dot products that torch sums in another order.
     """
     options = {"is_causal": False, "scale": None, "pool": None, **options}
     inputs = {"q": q, "k": k, "v": v}
@@ -216,9 +219,8 @@ def check(
         tensors = {name: convert(x).detach().requires_grad_(name in wanted) for name, x in inputs.items()}
         leaves, draws = [tensors[name] for name in wanted], []
         for own in upstreams:
-            output = (
-                draws[0][0] if draws and not call else function(tensors)
-            )  # a compiled graph runs only once
+            # A compiled graph runs only once.
+            output = draws[0][0] if draws and not call else function(tensors)
             gradients = (
                 torch.autograd.grad(output, leaves, own.to(output), retain_graph=not call) if leaves else ()
             )

@@ -116,9 +116,8 @@ def test_tiny_masses_keep_their_ratio(target, masses, ragged):
     shares = target.attention(
         zeros, zeros, value, is_causal=True, weights=weights, ptr=ptr if ragged else None
     )
-    logarithm = abs(
-        math.log(masses[0]) - math.log(masses[2])
-    )  # which is rounded to float32, as every logit is
+    # This is rounded to float32, as every logit is.
+    logarithm = abs(math.log(masses[0]) - math.log(masses[2]))
     assert (shares[0, 1, 0] / shares[0, 1, 1]).item() == pytest.approx(
         masses[0] / masses[1], rel=4 * logarithm * torch.finfo().eps
     )

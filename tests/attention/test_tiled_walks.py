@@ -59,8 +59,9 @@ def check(matrix, steps, *, ptr=None, causal=False, in_blocks=False):
 
     runs = results(fused, torch.float32), results(dense, torch.float32), results(dense, torch.float64)
     for name, ours, plain, exact in zip(("output", "q", "k", "v", "weight"), *runs, strict=True):
-        # The weight's gradient is a few numbers, on which plain torch may be exact by luck.
-        allowed = 2 * (plain - exact).abs().max() + (1e-5 if name == "weight" else 2**-23) * exact.abs().max()
+        # The weight's gradient is a few numbers, on which plain torch may be exact by luck. Both reach 5 roundings.
+        roundings = 8 if name == "weight" else 1
+        allowed = 2 * (plain - exact).abs().max() + roundings * torch.finfo().eps * exact.abs().max()
         assert (ours - exact).abs().max() <= allowed, name
 
 

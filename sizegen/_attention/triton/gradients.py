@@ -57,11 +57,7 @@ def scratch_per_row(call: Call) -> int:
 
 def one_pass_suffices(call: Call) -> bool:
     """The key kernel can add up the query's gradient too, by atomics, so in no fixed order."""
-    if (
-        torch.are_deterministic_algorithms_enabled()
-        or "query" not in call.trained
-        or "key" not in call.trained
-    ):
+    if torch.are_deterministic_algorithms_enabled() or call.trained[:2] != ("query", "key"):
         return False
     if any(_summed_by(call, address) in ("query", "pair") for address in call.trained[1:]):
         return False
@@ -113,11 +109,8 @@ class _Partials:
     def fold(self) -> None:
         for gradient, partials, module in self.tables:
             sums = partials.sum((0, 2))
-            sums = (
-                module.total(sums.view(len(sums), gradient.shape[1], -1))
-                if hasattr(module, "total")
-                else sums
-            )
+            if hasattr(module, "total"):
+                sums = module.total(sums.view(len(sums), gradient.shape[1], -1))
             gradient += sums.sum_to_size(gradient.shape)
         for gradient, partials in self.pending:
             batch, heads, tokens, columns = gradient.shape
@@ -128,11 +121,10 @@ class _Partials:
         launch, role = self.launch, self.call.at(address)[0]
         if role.per == "head":
             module, by_tile, columns = _table_sums(self.call, address)
-            partials = (
-                launch.partials(launch.tiles, columns)
-                if by_tile
-                else launch.partials(columns, launch.tokens).mT
-            )
+            if by_tile:
+                partials = launch.partials(launch.tiles, columns)
+            else:
+                partials = launch.partials(columns, launch.tokens).mT
             self.tables.append((gradient, partials, module))
             return view(partials)
         if _summed_by(self.call, address) == "pair":
@@ -158,9 +150,7 @@ class _Partials:
         if gradient.shape == shape:
             return gradient
         partials = gradient.new_zeros(shape)
-        self.pending.append(
-            (gradient, partials if columns == gradient.shape[3] else partials[..., : gradient.shape[3]])
-        )
+        self.pending.append((gradient, partials[..., : gradient.shape[3]]))
         return partials
 
 
@@ -173,10 +163,8 @@ def _saved(job: Job, state: Softmax, upstream: Tensor) -> Saved:
         rows=view(empty(batch, heads, rows, 4)),
         along_value=view(empty(batch, heads, call.key.shape[2])) if call.pool else None,
     )
-    tiling, views = (
-        Tiling(min(64, 4096 // job.variant.value_size), 16, 4, 1),
-        state_views(state._replace(output=as_factor(state.output))),
-    )
+    tiling = Tiling(min(64, 4096 // job.variant.value_size), 16, 4, 1)  # a tile of float64 fits the registers
+    views = state_views(state._replace(output=as_factor(state.output)))
     Launch(job, "queries", tiling, 1).run_by_tile(
         prepare_rows, state=views, row_weight=inputs.row_weight, saved=saved
     )

@@ -53,10 +53,8 @@ def _is_aligned(tensor: Tensor, contiguous_axis: int) -> bool:
 
 def has_whole_tiles(call: Call, tilings: Tilings) -> bool:
     """Such calls get kernels of their own, which mask no loads and read per-pair operands in vectors."""
-    if (
-        call.segments is not None
-        or (call.query.shape[2] | call.key.shape[2] | call.first_row) % tilings.longest_side()
-    ):
+    lengths = call.query.shape[2] | call.key.shape[2] | call.first_row  # every side is a power of two
+    if call.segments is not None or lengths % tilings.longest_side():
         return False
     return all(
         _is_aligned(tensor, 3) or _is_aligned(tensor, 2)

@@ -57,9 +57,8 @@ def _why_wrong(job: Job) -> str | None:
     for address, result in results:
         size = expected[address].abs().max()
         if address != "output" and (call.at(address)[0].per == "head" or result.shape[-1] == 1):
-            size = size.maximum(
-                expected["query"].norm()
-            )  # a sum over many pairs may cancel; its rounding does not
+            # A sum over many pairs may cancel; its rounding does not.
+            size = size.maximum(expected["query"].norm())
         errors = (result.cpu() - expected[address]).abs() / size
         # Rounding may put a pair on the other side of a kink, which changes the gradients of its two points.
         of_points = address != "output" and call.at(address)[0].coordinates
@@ -93,11 +92,9 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
         values = values.mT if like.stride(3) != 1 and values.shape[2] == values.shape[3] else values
         if like.is_floating_point():
             return values.to(like.dtype)
-        return (
-            values > -1
-            if like.dtype == torch.bool
-            else (values.sigmoid() * (table_columns - 1)).round().to(like.dtype)
-        )
+        if like.dtype == torch.bool:
+            return values > -1
+        return (values.sigmoid() * (table_columns - 1)).round().to(like.dtype)
 
     def term_like(term: Term) -> Term:
         roles = term.kind._roles

@@ -32,9 +32,8 @@ def test_distances_256_and_257_differ_in_half_precision(target):
 @pytest.mark.parametrize("pool", [None, "mean"])
 def test_every_subset_of_gradients(fast, pool):
     names = ["q", "k", "v", "weight0", "points0"]
-    sizes = (
-        range(len(names) + 1) if fast.backend == "cpu" else [0, 1]
-    )  # on a GPU each subset is a compilation
+    # On a GPU each subset is a compilation.
+    sizes = range(len(names) + 1) if fast.backend == "cpu" else [0, 1]
     for wanted in itertools.chain.from_iterable(itertools.combinations(names, size) for size in sizes):
         check(fast, *features((), 2, 20, 20), oracle.distance(2, 20, 20), wanted=list(wanted), pool=pool)
 

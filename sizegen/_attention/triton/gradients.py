@@ -121,10 +121,8 @@ class _Partials:
         launch, role = self.launch, self.call.at(address)[0]
         if role.per == "head":
             module, by_tile, columns = _table_sums(self.call, address)
-            if by_tile:
-                partials = launch.partials(launch.tiles, columns)
-            else:
-                partials = launch.partials(columns, launch.tokens).mT
+            tiles, tokens = launch.tiles, launch.tokens
+            partials = launch.partials(tiles, columns) if by_tile else launch.partials(columns, tokens).mT
             self.tables.append((gradient, partials, module))
             return view(partials)
         if _summed_by(self.call, address) == "pair":

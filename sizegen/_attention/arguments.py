@@ -13,6 +13,8 @@ from sizegen._checks import require_broadcast, require_device, require_mask, req
 from sizegen._modes import autocasts
 from sizegen.rpe import Offset
 
+_LARGEST_HEAD_SIZE = 2**29  # the kernels' counts of bytes must not overflow
+
 
 def features(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Query `(*batch, H, L, E)`, key `(*batch, Hk, S, E)` and value `(*batch, Hk, S, Ev)`, in one dtype."""
@@ -34,11 +36,13 @@ def features(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tup
             raise TypeError(f"{name} is {tensor.dtype}, but query is {dtype}")
     *leading, _, size = query.shape
     *key_leading, keys, key_size = key.shape
-    *value_leading, value_count, _ = value.shape
+    *value_leading, value_count, value_size = value.shape
     if key_size != size:
         raise ValueError(f"key has head size {key_size}, but query has {size}")
     if value_count != keys:
         raise ValueError(f"value has {value_count} tokens, but key has {keys}")
+    if size > _LARGEST_HEAD_SIZE or value_size > _LARGEST_HEAD_SIZE:
+        raise ValueError(f"head sizes may be at most {_LARGEST_HEAD_SIZE:,}, not {size:,} and {value_size:,}")
 
     if size == 0:
         query, key = (torch.nn.functional.pad(tensor, (0, 1)) for tensor in (query, key))

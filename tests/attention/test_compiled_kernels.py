@@ -175,6 +175,7 @@ def test_split_loops(simulate, order):
 
 
 def test_the_interpreter_still_runs_the_kernels():
+    pytest.importorskip("triton", "3.7")  # the interpreter of 3.6 fails with NumPy 2.4
     program = """
 import dense_oracle as oracle, torch, sizegen
 encodings = [make(1, 20, 20) for make in (oracle.distance, oracle.offset, oracle.shortest_path)]

@@ -97,7 +97,7 @@ def test_extreme_widths_are_refused(columns):
 
 
 @pytest.mark.parametrize("axis", range(4))
-@pytest.mark.parametrize("size", [2**50, 2**61])
+@pytest.mark.parametrize("size", [2**50, 2**58, 2**61])
 def test_extreme_sizes_are_refused(axis, size):
     """Expanded, such a tensor takes no memory, and its pooled result hardly any."""
     shape = [size if own == axis else 1 for own in range(4)]

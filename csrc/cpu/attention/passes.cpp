@@ -26,6 +26,8 @@ constexpr BlockShape kSmallestWholeRows{256, kMostKeysInWholeRows};
 constexpr Index kFewestWholeRows = 4096;
 constexpr Index kFewestFeaturesToSkip = 8;
 
+constexpr Index kBlocksPerRun = 16;
+
 // Weights far below a row's largest are denormal, and arithmetic on those can be 100 times slower.
 class FlushDenormals {
  public:
@@ -142,15 +144,20 @@ void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool
     });
   };
 
-  std::vector<float> merged;
+  // Blocks are merged in runs, and then the runs, so that rounding grows more slowly with their number.
+  std::vector<float> run, merged;
+  Index place = 0;
   const auto commit = [&](Arena& scratch, ForwardResults& results) {
     const FlushDenormals flush;
     for (const auto& [block, partial] : results.unmerged) {
-      if (block.opens) {
-        merged.assign(partial, partial + partial_size(problem, block));
+      place = block.opens ? 0 : place + 1;
+      if (place % kBlocksPerRun == 0) {
+        run.assign(partial, partial + partial_size(problem, block));
       } else {
-        kernels.merge(problem, block, merged.data(), partial);
+        kernels.merge(problem, block, run.data(), partial);
       }
+      if (block.closes || (place + 1) % kBlocksPerRun == 0)
+        place < kBlocksPerRun ? merged.swap(run) : kernels.merge(problem, block, merged.data(), run.data());
       scratch.reset();
       if (block.closes) kernels.finish(problem, block, {scratch, results.deferred}, merged.data());
     }

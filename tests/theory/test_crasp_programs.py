@@ -117,6 +117,7 @@ def test_errors_point_at_the_place(marked, problem):
         Program(marked.replace("@", ""))
     assert caught.value.position == marked.index("@")
     assert "\n" not in str(caught.value)
+    assert caught.value.__context__ is None  # once Dask is imported, that is pickled too
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 

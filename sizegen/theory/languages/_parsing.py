@@ -40,19 +40,26 @@ class Reader:
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"the text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
         self.text = text
-        try:
-            self.tree = _parser(self.grammar, self.lexer).parse(text)
-        except UnexpectedCharacters as error:
-            raise ParseError(f"unexpected {error.char!r}", text, error.pos_in_stream or 0) from None
-        except UnexpectedToken as error:
-            if error.token.type == "$END":
-                raise ParseError("unexpected end", text, len(text)) from None
-            raise self.fault(f"unexpected {error.token.value!r}", error.token) from None
+        parsed = self._parse()
+        if isinstance(parsed, ParseError):
+            raise parsed
+        self.tree = parsed
         level = [self.tree]
         for _ in range(MAX_NESTING):
             level = [child for node in level for child in node.children if isinstance(child, Tree)]
         if level:
             raise self.fault(f"nested more than {MAX_NESTING} levels deep", level[0])
+
+    def _parse(self) -> Tree | ParseError:
+        """A fault is returned: raised here, it would keep Lark's error, which Dask cannot pickle with it."""
+        try:
+            return _parser(self.grammar, self.lexer).parse(self.text)
+        except UnexpectedCharacters as error:
+            return ParseError(f"unexpected {error.char!r}", self.text, error.pos_in_stream or 0)
+        except UnexpectedToken as error:
+            if error.token.type == "$END":
+                return ParseError("unexpected end", self.text, len(self.text))
+            return self.fault(f"unexpected {error.token.value!r}", error.token)
 
     def read(self, node: Tree) -> Any:
         method: Callable[..., Any] = getattr(self, node.data)

@@ -4,7 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -60,7 +60,12 @@ def require_mask(name: str, value: Tensor, layout: str) -> None:
         raise TypeError(f"{name} must be bool or floating-point, not {value.dtype}")
 
 
-def require_device(name: str, value: Tensor, query: Tensor) -> None:
+class _OnDevice(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+
+def require_device(name: str, value: Tensor, query: _OnDevice) -> None:
     if value.device != query.device:
         raise ValueError(f"{name} is on {value.device}, but query is on {query.device}; move it with .to()")
 

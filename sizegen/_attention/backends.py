@@ -32,9 +32,7 @@ def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str 
         return (
             _native.why_missing("_attention_cpu") if device.type == "cpu" else f"the tensors are on {device}"
         )
-    return _why_no_triton() or importlib.import_module("sizegen._attention.triton").why_unsuited(
-        device, dtype
-    )
+    return _why_no_triton() or load("triton").why_unsuited(device, dtype)  # type: ignore[attr-defined]
 
 
 def require_backend(name: str) -> str:
@@ -90,7 +88,7 @@ def usable_device(name: str) -> torch.device:
 
 def tuner() -> Callable[..., Any]:
     """`triton.tuning.tune`, which cannot be imported without Triton."""
-    return importlib.import_module("sizegen._attention.triton").tune
+    return load("triton").tune  # type: ignore[attr-defined]
 
 
 @functools.cache

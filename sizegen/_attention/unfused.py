@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sizegen._bias import Bias, Layout, flatten_batch
-from sizegen._checks import require_broadcast
+from sizegen._checks import require_broadcast, require_device
 
 
 class Unfused(Protocol):
@@ -28,10 +28,7 @@ class UsersBias(NamedTuple):
         name = f"the result of {type(self.source).__name__}.block"
         if not isinstance(block, Tensor) or block.dtype == torch.bool or block.is_complex():
             raise TypeError(f"{name} must be a tensor of real numbers; -inf hides a pair")
-        if block.device != layout.device:
-            raise ValueError(
-                f"{name} is on {block.device}, but query is on {layout.device}; move it with .to()"
-            )
+        require_device(name, block, layout)
         shape = (*layout.batch, layout.heads, rows.stop - rows.start, cols.stop - cols.start)
         require_broadcast(name, block.shape, shape, "(..., H, rows, cols)")
         return flatten_batch(block, layout.batch, 3)

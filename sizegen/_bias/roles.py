@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from sizegen._checks import require_broadcast
+from sizegen._checks import require_broadcast, require_device
 
 Tokens = slice | Tensor  # a run of tokens, or their indices in any order
 _MOST_COLUMNS = 2**29  # the kernels index them with 32 bits
@@ -45,10 +45,7 @@ class Role(NamedTuple):
         """Raises unless the user's tensor fits the call."""
         if self.per == "whole":
             return
-        if tensor.device != layout.device:
-            raise ValueError(
-                f"{owner}'s {name} is on {tensor.device}, but query is on {layout.device}; move it with .to()"
-            )
+        require_device(f"{owner}'s {name}", tensor, layout)
         shape = tensor.shape
         if self.per == "head":
             if shape[0] != 1 and shape[0] != layout.heads:

@@ -19,13 +19,14 @@ from sizegen.kernels.terms import differentiate_terms, prepare_terms, store_sums
 from sizegen.kernels.tiles import (
     add_features,
     features,
+    inner_tokens,
     load_features,
     load_quad,
     load_row,
     load_vector,
     locate,
+    outer_tokens,
     store_vector,
-    tokens,
     zero_features,
     zero_vector,
 )
@@ -52,7 +53,7 @@ def _along_pooled(tile: tl.tensor, saved: Saved, place: Place, V: tl.constexpr) 
 def prepare_rows(state: Softmax, row_weight: View, saved: Saved, work: Work, V: tl.constexpr) -> None:
     """Fills `saved.rows`."""
     place = locate(work, V, False)
-    rows = tokens(place.start, place.row_stop, V.outer, False)
+    rows = outer_tokens(work, place, V)
     tile = load_features(state.output, place.batch, place.head, rows, V.value_size).to(tl.float32)
     factor = load_vector(state.statistics, place.batch, place.head, rows, 1)
     if V.pool:
@@ -77,7 +78,7 @@ def prepare_rows(state: Softmax, row_weight: View, saved: Saved, work: Work, V: 
 def prepare_keys(value: View, heads_per_key: tl.tensor, saved: Saved, work: Work, V: tl.constexpr) -> None:
     """Fills `saved.along_value`."""
     place = locate(work, V, True)
-    keys = tokens(place.start, place.key_stop, V.outer, False)
+    keys = outer_tokens(work, place, V)
     tile = load_features(value, place.batch, place.head // decoded(heads_per_key), keys, V.value_size).to(
         tl.float32
     )
@@ -108,7 +109,7 @@ def query_gradients(
     place = locate(work, V, False)
     if place.inner_start >= place.inner_stop:
         return
-    rows = tokens(place.start, place.row_stop, V.outer, V.whole)
+    rows = outer_tokens(work, place, V)
     key_head = place.head // decoded(inputs.heads_per_key)
     salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     query = load_features(inputs.query, place.batch, place.head, rows, V.size)
@@ -121,7 +122,7 @@ def query_gradients(
     query_sum = zero_features(V.outer, V.size)
     sums = zero_sums(V)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        keys = tokens(start, place.key_stop, V.inner, V.whole)
+        keys = inner_tokens(work, place, start, V)
         key = load_features(inputs.key, place.batch, key_head, keys, V.size)
         tile = Tile(place, rows, keys, rows)
         logits, reused = tile_logits(query, key, inputs, prepared, tile, V, False)
@@ -159,7 +160,7 @@ def key_gradients(
     place = locate(work, V, True)
     if place.inner_start >= place.inner_stop:
         return
-    keys = tokens(place.start, place.key_stop, V.outer, V.whole)
+    keys = outer_tokens(work, place, V)
     key_head = place.head // decoded(inputs.heads_per_key)
     salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     key = load_features(inputs.key, place.batch, key_head, keys, V.size)
@@ -174,7 +175,7 @@ def key_gradients(
     key_sum = zero_features(V.outer, V.size)
     sums = zero_sums(V)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        rows = tokens(start, place.row_stop, V.inner, V.whole)
+        rows = inner_tokens(work, place, start, V)
         query = load_features(inputs.query, place.batch, place.head, rows, V.size)
         tile = Tile(place, rows, keys, keys)
         logits, reused = tile_logits(key, query, inputs, prepared, tile, V, True)

@@ -9,11 +9,12 @@ from sizegen.kernels.terms import prepare_terms
 from sizegen.kernels.tiles import (
     address,
     features,
+    inner_tokens,
     load_features,
     load_vector,
     locate,
+    outer_tokens,
     store_vector,
-    tokens,
     zero_features,
     zero_vector,
 )
@@ -66,11 +67,19 @@ def _store(state: Softmax, pooled: View, place: Place, rows: Tokens, normalised:
 def attend(inputs: Inputs, work: Work, state: Softmax, pooled: View, parts: Softmax, V: tl.constexpr) -> None:
     """Writes `state` and `pooled`; or, when the keys are split, `parts` for `merge_splits`."""
     place = locate(work, V, False)
-    # Only a split can be empty. Leaving early also matters for speed: beside a path that skips the loop, ptxas
-    # may serialise the matrix instructions.
+    rows = outer_tokens(work, place, V)
+    # Leaving early matters for speed: beside a path that skips the loop, ptxas may serialise the matrix instructions.
     if place.inner_start >= place.inner_stop:
+        if decoded(work.splits) == 1:
+            zeros = zero_vector(V.outer)
+            _store(
+                state,
+                pooled,
+                place,
+                rows,
+                (zero_features(V.outer, V.value_size), zeros + INFINITY, zeros, zeros),
+            )
         return
-    rows = tokens(place.start, place.row_stop, V.outer, V.whole)
     key_head = place.head // decoded(inputs.heads_per_key)
     salts, prepared = dropout_salts(inputs, work, place), prepare_terms(inputs.terms, place, V)
     query = load_features(inputs.query, place.batch, place.head, rows, V.size)
@@ -79,7 +88,7 @@ def attend(inputs: Inputs, work: Work, state: Softmax, pooled: View, parts: Soft
     total = zero_vector(V.outer)
     output = zero_features(V.outer, V.value_size)
     for start in tl.range(place.inner_start, place.inner_stop, V.inner, num_stages=V.stages):
-        keys = tokens(start, place.key_stop, V.inner, V.whole)
+        keys = inner_tokens(work, place, start, V)
         tile = Tile(place, rows, keys, rows)
         key = load_features(inputs.key, place.batch, key_head, keys, V.size)
         logits = tile_logits(query, key, inputs, prepared, tile, V, False)[0]
@@ -109,7 +118,7 @@ def merge_splits(
 ) -> None:
     """Runs one program for each tile of rows, however many splits `work` names. An empty split left zeros."""
     place = locate(work, V, False)
-    rows = tokens(place.start, place.row_stop, V.outer, False)
+    rows = outer_tokens(work, place, V)
     largest = zero_vector(V.outer) - INFINITY
     total = zero_vector(V.outer)
     output = zero_features(V.outer, V.value_size)

@@ -45,8 +45,11 @@ def tile_logits(
 
     # Rows past the end need no hiding: they are never stored, and the backward pass gives them weight 0.
     if V.causal or not V.whole:
-        last_key = keys.start + keys.index.shape[0] - 1
-        if (last_key >= place.key_stop) | (V.causal & (last_key > rows.start + place.first_row)):
+        count: tl.constexpr = keys.index.shape[0]
+        is_cut = keys.place + count > (place.stop if TRANSPOSED else place.inner_end)
+        if V.causal:
+            is_cut |= V.ordered | (keys.start + count - 1 > rows.start + place.first_row)
+        if is_cut:
             visible = of_keys(keys.valid, TRANSPOSED)
             if V.causal:
                 visible = visible & (

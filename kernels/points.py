@@ -49,17 +49,25 @@ def _exponent(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def extent_exponent(points: Points) -> tl.tensor:
+    return _exponent(tl.maximum(tl.load(points.rows.extent), tl.load(points.keys.extent)))
+
+
+@triton.jit
 def magnification(points: Points, steepness: tl.tensor) -> tl.tuple:
     """A power of two to scale the points by, and its reciprocal. `steepness` is how fast the term changes.
 
     It is 1, unless squared distances would overflow, or those that the term can tell apart would underflow.
     """
-    extent = _exponent(tl.maximum(tl.load(points.rows.extent), tl.load(points.keys.extent)))
+    extent = extent_exponent(points)
     least = tl.where(steepness == 0, 0, _exponent(steepness)) - 33
     power = tl.minimum(tl.maximum(tl.minimum(56 - extent, 0), least), 125 - extent)
-    return ((127 + power) << 23).to(tl.float32, bitcast=True), ((127 - power) << 23).to(
-        tl.float32, bitcast=True
-    )
+    return power_of_two(power), power_of_two(-power)
 
 
 @triton.jit
@@ -89,10 +97,10 @@ def _displacements(
 
 
 @triton.jit
-def distances(
+def squares(
     points: Points, factor: tl.tensor, tile: Tile, AXES: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
-    """Times `factor`."""
+    """Of the distances times `factor`."""
     along = _displacements(points, factor, tile, 0, TRANSPOSED)
     squared = along[0] * along[0]
     for index in tl.static_range(1, min(AXES, 4)):
@@ -102,7 +110,15 @@ def distances(
             further = _displacements(points, factor, tile, axis, TRANSPOSED)
             for index in tl.static_range(4):
                 squared = tl.fma(further[index], further[index], squared)
-    return tl.sqrt(squared)
+    return squared
+
+
+@triton.jit
+def distances(
+    points: Points, factor: tl.tensor, tile: Tile, AXES: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Times `factor`."""
+    return tl.sqrt(squares(points, factor, tile, AXES, TRANSPOSED))
 
 
 @triton.jit
@@ -122,6 +138,21 @@ def add_forces(
     `by_distance` is that of the true distances, in the logits' unit, and `lengths` are those times `factor`.
     """
     pull = tl.where(lengths > 0, by_distance / tl.where(lengths > 0, lengths, 1.0), 0.0)
+    add_pulls(into, points, factor, tile, pull, AXES, V, TRANSPOSED)
+
+
+@triton.jit
+def add_pulls(
+    into: View,
+    points: Points,
+    factor: tl.tensor,
+    tile: Tile,
+    pull: tl.tensor,
+    AXES: tl.constexpr,
+    V: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    """The gradient of each outer point is the sum of `pull` times its displacements, which `factor` has scaled."""
     for axis in range(0, AXES, 4):
         along = _displacements(points, factor, tile, axis, TRANSPOSED)
         for index in tl.static_range(min(AXES, 4)):

@@ -110,15 +110,30 @@ class Softmax(NamedTuple):
     end: int = 1
 
 
+class Lists(NamedTuple):
+    """The rest of a `Plan` that has lists. Every integer is coded, and a list that is not there is never read."""
+
+    outer_order: Any
+    inner_order: Any
+    visits: Any
+    width_bits: int
+    tiles_by_batch: int  # strides
+    tiles_by_head: int
+    outer_by_batch: int
+    inner_by_batch: int
+
+
 class Work(NamedTuple):
     """How programs map to work. Every integer is coded."""
 
-    plan: Any  # of sizegen/_attention/plan.py, with one row for each outer tile
+    plan: Any  # `Plan.tiles`, of sizegen/_attention/plan.py
+    lists: Lists | None
     tiles: int
     batch: int
     heads: int
     first_row: int
     splits: int  # programs that share one outer tile, each with a part of the inner loop
+    end: int = 1
 
 
 class Variant(NamedTuple):
@@ -139,6 +154,8 @@ class Variant(NamedTuple):
     exact: bool = False  # the shares are not rounded before they meet the values
     causal: bool = False
     whole: bool = False  # every tile is full
+    ordered: bool = False  # the plan has orders, so a tile's tokens may be any
+    visits: bool = False  # it has visits
 
 
 class Place(NamedTuple):
@@ -150,20 +167,23 @@ class Place(NamedTuple):
     tile: Any
     group: Any  # what it pools into: its batch or segment
     start: Any  # of its outer tile
-    row_stop: Any
+    stop: Any
     key_origin: Any  # the key in column 0 of a panel
-    key_stop: Any
-    inner_start: Any
+    inner_start: Any  # of its own split
     inner_stop: Any
+    inner_end: Any  # of all splits
+    first_visit: Any
     first_row: Any
 
 
 class Tokens(NamedTuple):
     """One side of a tile; made inside a kernel."""
 
-    start: Any
+    start: Any  # the first token; 0 if they are ordered
+    steps: Any  # from there to each token
     index: Any
     valid: Any
+    place: Any  # of the first, in the plan
 
 
 class Tile(NamedTuple):

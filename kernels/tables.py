@@ -75,3 +75,12 @@ def add_to_columns(sums: View, last: tl.tensor, tile: Tile, gradient: tl.tensor,
         for column in range(lowest, highest + 1):
             add_vector(sums, tile.place, tile.outer, column, _column_sum(gradient, position, column))
     add_vector(sums, tile.place, tile.outer, last, _column_sum(gradient, position, last))
+
+
+@triton.jit
+def add_by_index(sums: tl.tensor, index: tl.tensor, end: tl.tensor, gradient: tl.tensor) -> None:
+    """`sums[index] += gradient` where the index is below `end`, in a fixed order, with one sum for each that occurs."""
+    entry = tl.min(index)
+    while entry < end:
+        tl.atomic_add(sums + entry, tl.sum(tl.where(index == entry, gradient, 0.0)), sem="relaxed")
+        entry = tl.min(tl.where(index > entry, index, end))

@@ -21,7 +21,10 @@ def locate(work: Work, V: tl.constexpr, OF_KEYS: tl.constexpr) -> Place:
     if V.causal and not OF_KEYS:
         tile = tiles - 1 - tile  # the longest loops go first
 
-    planned = work.plan + 6 * tile
+    planned = work.plan + 7 * tile.to(tl.int64)
+    if work.lists is not None:
+        planned += batch.to(tl.int64) * decoded(work.lists.tiles_by_batch)
+        planned += (program % heads).to(tl.int64) * decoded(work.lists.tiles_by_head)
     start, stop, first, last = (
         tl.load(planned),
         tl.load(planned + 1),
@@ -44,19 +47,55 @@ def locate(work: Work, V: tl.constexpr, OF_KEYS: tl.constexpr) -> Place:
         tile,
         batch + tl.load(planned + 5),  # one of them is 0
         start,
-        last if OF_KEYS else stop,
+        stop,
         origin,
-        stop if OF_KEYS else last,
         inner_start,
         tl.minimum(last, inner_start + share),
+        last,
+        tl.load(planned + 6),
         decoded(work.first_row),
     )
 
 
 @triton.jit
-def tokens(start: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, WHOLE: tl.constexpr) -> Tokens:
-    index = start + tl.arange(0, COUNT)
-    return Tokens(start, index, tl.full([COUNT], True, tl.int1) if WHOLE else index < stop)
+def _consecutive(start: tl.tensor, valid: tl.tensor, place: tl.tensor) -> Tokens:
+    steps = tl.arange(0, valid.shape[0])
+    return Tokens(start, steps, start + steps, valid, place)
+
+
+@triton.jit
+def _ordered(order: tl.tensor, start: tl.tensor, valid: tl.tensor, place: tl.tensor) -> Tokens:
+    index = tl.load(order + start + tl.arange(0, valid.shape[0]), mask=valid, other=0)
+    return Tokens(0 * place, index, index, valid, place)
+
+
+@triton.jit
+def _before(start: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+    return tl.full([COUNT], True, tl.int1) if WHOLE else start + tl.arange(0, COUNT) < stop
+
+
+@triton.jit
+def outer_tokens(work: Work, place: Place, V: tl.constexpr) -> Tokens:
+    valid = _before(place.start, place.stop, V.outer, V.whole)
+    if V.ordered:
+        order = work.lists.outer_order + place.batch.to(tl.int64) * decoded(work.lists.outer_by_batch)
+        return _ordered(order, place.start, valid, place.start)
+    else:
+        return _consecutive(place.start, valid, place.start)
+
+
+@triton.jit
+def inner_tokens(work: Work, place: Place, first: tl.tensor, V: tl.constexpr) -> Tokens:
+    """From the place `first` of the plan on."""
+    valid, start = _before(first, place.inner_end, V.inner, V.whole), first
+    if V.visits:
+        bits = decoded(work.lists.width_bits)
+        start = tl.load(work.lists.visits + place.first_visit + (first >> bits)) + (first & ((1 << bits) - 1))
+    if V.ordered:
+        order = work.lists.inner_order + place.batch.to(tl.int64) * decoded(work.lists.inner_by_batch)
+        return _ordered(order, start, valid, first)
+    else:
+        return _consecutive(start, valid, first)
 
 
 @triton.jit
@@ -90,7 +129,7 @@ def address(view: View, batch: tl.tensor, head: tl.tensor, token: tl.tensor, col
 @triton.jit
 def _token_steps(view: View, side: Tokens) -> tl.tensor:
     """Added to a scalar address, these constant offsets spare a loop its 64-bit products for each element."""
-    return tl.arange(0, side.index.shape[0]).to(tl.int64) * strides_of(view)[2]
+    return side.steps.to(tl.int64) * strides_of(view)[2]
 
 
 @triton.jit
@@ -159,7 +198,7 @@ def load_row(view: View, batch: tl.tensor, head: tl.tensor, SIZE: tl.constexpr) 
 @triton.jit
 def pairs(view: View, batch: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tuple:
     """The addresses and mask of a tile of a per-pair operand."""
-    key_steps = tl.arange(0, tile.keys.index.shape[0]).to(tl.int64) * strides_of(view)[3]
+    key_steps = tile.keys.steps.to(tl.int64) * strides_of(view)[3]
     corner = address(view, batch, tile.place.head, tile.rows.start, tile.keys.start - tile.place.key_origin)
     offsets = of_rows(_token_steps(view, tile.rows), TRANSPOSED) + of_keys(key_steps, TRANSPOSED)
     return corner + offsets, of_rows(tile.rows.valid, TRANSPOSED) & of_keys(tile.keys.valid, TRANSPOSED)

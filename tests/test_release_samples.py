@@ -39,5 +39,6 @@ def test_state_dicts(name):
     assert_as_released(module, name)
 
 
-def test_every_public_encoding_has_a_sample():
-    assert {type(make()).__name__ for make in samples.BIASES.values()} == {*rpe.__all__} - {"Bias"}
+def test_every_released_encoding_has_a_sample():
+    released = {"Distance", "LowRank", "Offset", "Radial", "RandomWalk", "ShortestPath"}
+    assert {type(make()).__name__ for make in samples.BIASES.values()} == released

@@ -4,16 +4,19 @@
                        hides fields called `values` and `type`
     pack               (operands, numbers, packing) -> its own structure of operands, and a constant SIZE
     add                adds it to a tile of logits, and also returns what `differentiate` would compute again
-    differentiate      takes its gradients from those of a tile's logits
+    differentiate      takes its gradients from those of a tile's logits, if it has any
 
 `differentiate` first reduces along the tile's inner side, in float32. It adds the result to buffers that have an
 entry for each outer token, or returns it in `sums`, which stay in registers. A kernel is given the buffers of
 per-query operands only if it owns queries, those of per-key ones only if it owns keys, and per-head ones either way.
 
+A tile's tokens are consecutive only if `V.ordered` is false.
+
 Optional are `prepare`, which runs once a program and whose plain tuple the others get as `prepared`;
 `zero_sums` and `store_sums`, for a term that uses `sums`; `MOST_COLUMNS`, a limit on per-token operands;
 `SUMS_BY_TILE`, for per-head buffers with one entry a tile; `SUMS_PER_PARAMETER` and `total`, where several
-sums are combined into each per-head gradient; and `LOAD`, its demand for registers.
+sums are combined into each per-head gradient; `needs_natural_unit`, if its values could overflow in base 2; and
+`LOAD`, its demand for registers.
 
 Every kernel must get the same bits from `add`. So where a product meets a sum, write `tl.fma`: the compiler may
 fuse them in one kernel and not in another, and beside a logit of 1e10 the difference would overflow `exp`.
@@ -100,10 +103,13 @@ def differentiate_terms(
 ) -> tl.tuple:
     new = ()
     for t in tl.static_range(len(V.kinds)):
-        own = function_of(V, t, "differentiate")(
-            sums[t], into[t], terms[t], prepared[t], tile, gradient, reused[t], V.sizes[t], V, TRANSPOSED
-        )
-        new = new + (own,)  # type: ignore[assignment]
+        if function_of(V, t, "differentiate") is None:
+            new = new + (sums[t],)  # type: ignore[assignment]
+        else:
+            own = function_of(V, t, "differentiate")(
+                sums[t], into[t], terms[t], prepared[t], tile, gradient, reused[t], V.sizes[t], V, TRANSPOSED
+            )
+            new = new + (own,)  # type: ignore[assignment]
     return new
 
 

@@ -28,6 +28,10 @@ def pack(operands: dict[str, Tensor], numbers: dict[str, Any], packing: Packing)
     return Operands(packing.pair_view(entries.mT if by_key else entries)), by_key
 
 
+def needs_natural_unit(operands: dict[str, Tensor]) -> bool:
+    return operands["entries"].is_floating_point()
+
+
 @triton.jit
 def add(
     logits: tl.tensor,

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sizegen.kernels.structs import Packing, Place, Tile, Tokens, View, coded, decoded, view
-from sizegen.kernels.tables import in_unit, look_up, row_of
+from sizegen.kernels.tables import add_by_index, in_unit, look_up, row_of
 from sizegen.kernels.tiles import address, of_keys, of_rows, zero_vector
 
 SUMS_BY_TILE = True
@@ -40,15 +40,15 @@ def _corner(term: Operands, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def _columns(corner: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    down, across = tl.arange(0, tile.rows.index.shape[0]), tl.arange(0, tile.keys.index.shape[0])
-    return of_keys(corner + across, TRANSPOSED) - of_rows(down, TRANSPOSED)
+    return of_keys(corner + tile.keys.steps, TRANSPOSED) - of_rows(tile.rows.steps, TRANSPOSED)
 
 
 @triton.jit
-def _is_clamped(corner: tl.tensor, last: tl.tensor, tile: Tile) -> tl.tuple:
+def _is_clamped(corner: tl.tensor, last: tl.tensor, tile: Tile, V: tl.constexpr) -> tl.tuple:
     """Whether a whole tile reads the table's first column, and whether its last. Nearly all tiles do one."""
     before = corner + tile.keys.index.shape[0] - 1 <= 0
-    return before, corner - tile.rows.index.shape[0] + 1 >= tl.maximum(last, 1)
+    after = corner - tile.rows.index.shape[0] + 1 >= tl.maximum(last, 1)
+    return before & (not V.ordered), after & (not V.ordered)
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def add(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tuple:
     row, corner, last = row_of(term.table, tile), _corner(term, tile), decoded(term.last)
-    before, after = _is_clamped(corner, last, tile)
+    before, after = _is_clamped(corner, last, tile, V)
     if before | after:
         logits += tl.where(before, tl.load(row), tl.load(row + last))
     else:
@@ -74,6 +74,11 @@ def add(
 def zero_sums(SIZE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """Of the table's first column, and of its last."""
     return zero_vector(V.outer), zero_vector(V.outer)
+
+
+@triton.jit
+def _sums_of(table: View, place: Place) -> tl.tensor:
+    return address(table, place.slot, place.head, place.tile, 0)
 
 
 @triton.jit
@@ -118,7 +123,7 @@ def differentiate(
     of_first, of_last = sums
     if into.table is not None:
         corner, last = _corner(term, tile), decoded(term.last)
-        before, after = _is_clamped(corner, last, tile)
+        before, after = _is_clamped(corner, last, tile, V)
         if before | after:
             total = tl.sum(gradient, 1)
             of_first += tl.where(before, total, 0.0)
@@ -127,7 +132,12 @@ def differentiate(
             columns = _columns(corner, tile, TRANSPOSED)
             of_first += tl.sum(tl.where(columns <= 0, gradient, 0.0), 1)
             of_last += tl.sum(tl.where(columns >= tl.maximum(last, 1), gradient, 0.0), 1)
-            _add_to_diagonals(into.table, last, tile.place, corner, gradient, TRANSPOSED)
+            if V.ordered:
+                add_by_index(
+                    _sums_of(into.table, tile.place), tl.where(columns > 0, columns, last), last, gradient
+                )
+            else:
+                _add_to_diagonals(into.table, last, tile.place, corner, gradient, TRANSPOSED)
     return of_first, of_last
 
 
@@ -142,6 +152,6 @@ def store_sums(
     TRANSPOSED: tl.constexpr,
 ) -> None:
     if into.table is not None:
-        first = address(into.table, place.slot, place.head, place.tile, 0)
+        first = _sums_of(into.table, place)
         tl.atomic_add(first, tl.sum(sums[0]), sem="relaxed")
         tl.atomic_add(first + decoded(term.last), tl.sum(sums[1]), sem="relaxed")

@@ -11,7 +11,7 @@ from sizegen._attention.unfused import BroadcastMask, Unfused, UsersBias
 from sizegen._bias import Bias, Dense, Encoding, Layout, Term, flatten_batch, summands
 from sizegen._checks import require_broadcast, require_device, require_mask, require_tensor
 from sizegen._modes import autocasts
-from sizegen.rpe import Offset
+from sizegen.rpe import Window
 
 _LARGEST_HEAD_SIZE = 2**29  # the kernels' counts of bytes must not overflow
 
@@ -108,8 +108,7 @@ def with_causal_bias(bias: Bias | None, causal: Any, query: Tensor, key: Tensor)
             f"attn_mask is for {causal.seq_len_q} queries and {causal.seq_len_kv} keys, "
             f"but there are {rows} and {keys}"
         )
-    start = keys - rows if causal.variant.name == "LOWER_RIGHT" else 0
-    hide_later = Offset(torch.tensor([[0, 0, -math.inf]], device=query.device), query_start=start)
+    hide_later = Window(None, 0, query_start=keys - rows if causal.variant.name == "LOWER_RIGHT" else 0)
     return hide_later if bias is None else bias + hide_later
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from sizegen._attention.plan import Plan, Shape, Side
 from sizegen._bias import Role, Term, per_key, per_query
 
 Address = str | tuple[int, str]  # of a feature; or of a term, and of its operand
@@ -43,6 +44,9 @@ class Call(NamedTuple):
     segments: Tensor | None = None
     first_row: int = 0  # of this block of rows, in the whole call
     trained: tuple[Address, ...] = ()  # what gets a gradient; set inside the op
+    # Set by `skipping`, and only to save time: the terms still hide whatever the kernels visit in vain.
+    band: tuple[int, int] | None = None  # the least and the greatest j - i that is worth a visit
+    plans: dict[Side, Plan] | None = None  # lists of what to visit. A pass leaves out a side that has none.
 
     def tensors(self) -> list[Tensor]:
         """The features and the operands, in the order of `addresses`."""
@@ -66,6 +70,19 @@ class Call(NamedTuple):
     def trains_terms(self) -> bool:
         """Their gradients magnify any error in an output, which must then be kept to float32's precision."""
         return bool(self.trained) and not isinstance(self.trained[-1], str)
+
+    def shape(self) -> Shape:
+        least, greatest = self.band or (None, None)
+        if self.causal:
+            greatest = min(greatest or 0, 0)
+        bounds = None if self.segments is None else self.segments.numpy().tobytes()
+        return Shape(self.query.shape[2], self.key.shape[2], self.first_row, least, greatest, bounds)
+
+    def plan(self, side: Side, size: int, dtype: torch.dtype, aligned: bool = False) -> Plan:
+        """With tiles of `size` queries; or, for a kernel that sums over queries, of keys."""
+        if self.plans is not None:
+            return self.plans[side].cut(size, dtype)
+        return self.shape().plan(side, size, aligned, dtype, self.query.device)
 
     def rows(self, start: int, stop: int) -> "Call":
         if stop - start == self.query.shape[2]:  # views cost as much as a small call's arithmetic
@@ -124,6 +141,8 @@ class Kernels(Protocol):
     """
 
     READS_COMPRESSED_PANELS: bool
+    SIDES: tuple[Side, ...]  # whose plans the backward pass follows
+    PLANS_ON_HOST: bool  # whether C++ orders the tokens, or else torch, on the tensors' device
 
     def most_columns(self, name: str) -> float:
         """How wide the per-token operands of the term with this name may be; 0 if it has no kernel."""
@@ -133,6 +152,12 @@ class Kernels(Protocol):
 
     def backward(self, call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> None:
         """`upstream` is the gradient of the call's result. `into` has a buffer for each of `call.trained`."""
+
+    def logit_unit(self, call: Call) -> float:
+        """What `forward` multiplies the largest logit by, in its statistics."""
+
+    def sifted(self, call: Call) -> Plan:
+        """The plan of the call's queries, perhaps without keys that are hidden from a whole tile."""
 
     def scratch_per_row(self, call: Call) -> int:
         """Bytes a row that `backward` needs beyond a few copies of its inputs; this bounds a block's rows."""

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from sizegen import _native
-from sizegen._attention import plan
 from sizegen._attention.call import FEATURES, Call, Gradients, Softmax
+from sizegen._attention.plan import Plan, Side
 
 READS_COMPRESSED_PANELS = True
+SIDES: tuple[Side, ...] = ("queries",)
+PLANS_ON_HOST = True
 _MODULE = _native.load("_attention_cpu")
 
 
@@ -33,6 +35,16 @@ def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> N
     _MODULE.backward(_described(call, arrays, into), _native.instruction_set(), _native.thread_pool())
 
 
+def logit_unit(call: Call) -> float:
+    return 1.0
+
+
+def sifted(call: Call) -> Plan:
+    found = _MODULE.sift(_described(call, {}, {}), _native.instruction_set(), _native.thread_pool())
+    keys, stops = map(torch.from_numpy, found)
+    return call.plan("queries", _MODULE.TILE_ROWS, torch.int64).with_lists(keys, stops)
+
+
 def scratch_per_row(call: Call) -> int:
     """Nothing: the kernels' memory depends on the number of threads, not of rows."""
     return 0
@@ -49,18 +61,20 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
     arrays.update(
         query=call.query, key=call.key, value=call.value, log_mass=call.log_mass, row_weight=call.row_weight
     )
-    terms = []
+    terms, aligned = [], False
     for index, term in enumerate(call.terms):
         roles = term.kind._roles
+        aligned = aligned or not term.kind._in_any_order
         operands = [
             (name, _view(tensor), _view(into.get((index, name))), name in roles and roles[name].per == "head")
             for name, tensor in term.in_float32().items()
         ]
         terms.append({"name": term.kind._name, "operands": operands, "numbers": term.numbers})
+    plan = call.plan("queries", _MODULE.TILE_ROWS, torch.int64, aligned)
     return {
         "arrays": {name: _view(tensor) for name, tensor in arrays.items() if tensor is not None},
         "terms": terms,
-        "plan": plan.tiles(call, "queries", _MODULE.TILE_ROWS, torch.int64).numpy(),
+        "plan": (*map(_view, plan[:4]), plan.width),
         "scale": call.scale,
         "causal": call.causal,
         "pool": call.pool,

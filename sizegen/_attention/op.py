@@ -1,7 +1,7 @@
 """Defines the fused passes as torch ops, with their shape rules. `autograd` makes them differentiable."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -37,10 +37,11 @@ class Arguments(NamedTuple):
         tensors, integers, reals = call.tensors(), [call.first_row], [call.dropout]
         for term in call.terms:
             for name, number_type in term.kind._number_types.items():
-                if number_type is int:
-                    integers.append(term.numbers[name])
+                number = term.numbers[name]
+                if number_type is float:
+                    reals.append(float(number))
                 else:
-                    reals.append(float(term.numbers[name]))
+                    integers.append(number if number_type is int else int(number))
         trained = [int(torch.is_grad_enabled() and tensor.requires_grad) for tensor in tensors]
         kinds = " ".join([term.kind._name for term in call.terms])
         optional = (call.log_mass, call.row_weight, call.segments, call.seed)
@@ -50,7 +51,12 @@ class Arguments(NamedTuple):
 
     def call(self, trained: Sequence[int]) -> Call:
         tensors, terms = iter(self.tensors[3:]), []
-        numbers = {int: iter(self.integers[1:]), float: iter(self.reals[1:])}
+        integers = iter(self.integers[1:])
+        numbers: dict[type, Iterator[Any]] = {
+            int: integers,
+            bool: map(bool, integers),
+            float: iter(self.reals[1:]),
+        }
         for kind in map(KINDS.__getitem__, self.kinds.split()):
             own = {name: next(numbers[number_type]) for name, number_type in kind._number_types.items()}
             terms.append(Term(kind, dict(zip(kind._roles, tensors, strict=False)), own))

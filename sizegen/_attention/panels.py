@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from sizegen._attention import blocks, cache
+from sizegen._attention import blocks, cache, skipping
 from sizegen._attention.call import Call, Kernels
+from sizegen._attention.plan import Side
 from sizegen._bias import Panels, Term
 from sizegen._graph import recycling
 from sizegen._modes import without_autocast
@@ -11,23 +12,35 @@ from sizegen._modes import without_autocast
 _Visit = Callable[[Call, int, int], None]
 
 
-def for_each_block(kernels: Kernels, call: Call, visit: _Visit) -> None:
-    """Call `visit(block, start, stop)` on blocks of the call's rows that the kernels can take."""
+def for_each_block(kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...]) -> None:
+    """Call `visit(block, start, stop)` on blocks of the call's rows that the kernels can take.
+
+    A block that comes with plans has all the rows, and its plans cover a part of one of these `sides`.
+    """
     for term in call.terms:
         if term.kind._panels is not None:
             # Autocast reaches inside an op, where it would round the matrix products of dense walks.
             with without_autocast(call.query.device):
-                return _with_panels(kernels, call, visit)
+                return _with_panels(kernels, call, visit, sides)
     visit(call, 0, call.query.shape[2])
 
 
-def _with_panels(kernels: Kernels, call: Call, visit: _Visit) -> None:
+def _with_panels(kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...]) -> None:
     rows, nodes = call.query.shape[2], call.key.shape[2]
+    sources = {
+        index: term.kind._panels(term, call.segments, kernels.READS_COMPRESSED_PANELS)
+        for index, term in enumerate(call.terms)
+        if term.kind._panels is not None
+    }
+    index, source = next(iter(sources.items()))
+    if len(sources) == 1 and (parts := skipping.neighbourhoods(kernels, call, source, sides)) is not None:
+        for plans, panel in parts:
+            visit(_with_panel(call, index, panel)._replace(plans=plans), 0, rows)
+            del plans, panel  # before the next are made
+        return
+
     cached_size, streamed = 0, {}
-    for index, term in enumerate(call.terms):
-        if term.kind._panels is None:
-            continue
-        source = term.kind._panels(term, call.segments, kernels.READS_COMPRESSED_PANELS)
+    for index, source in sources.items():
         size = (
             nodes
             * (nodes if call.segments is None else int(call.segments.diff().max()))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sizegen._attention import blocks, panels
+from sizegen._attention import blocks, panels, skipping
 from sizegen._attention.call import Call, Gradients, Kernels, Softmax
 
 
@@ -24,12 +24,12 @@ def allocate(call: Call) -> tuple[Softmax | None, Tensor | None]:
 
 def forward(kernels: Kernels, call: Call) -> tuple[Softmax | None, Tensor | None]:
     state, pooled = allocate(call)
+
+    def visit(block: Call, start: int, stop: int) -> None:
+        kernels.forward(skipping.planned(kernels, block), state and state.rows(start, stop), pooled)
+
     if not _is_empty(call):
-        panels.for_each_block(
-            kernels,
-            call,
-            lambda block, start, stop: kernels.forward(block, state and state.rows(start, stop), pooled),
-        )
+        panels.for_each_block(kernels, call, visit, ("queries",))
     elif state is not None:
         state.output.zero_()
         state.statistics.zero_()
@@ -46,6 +46,7 @@ def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> 
         upstream = upstream.where(call.row_weight[:, None, :, None] > 0, 0)
 
     def run(block: Call, start: int, stop: int) -> None:
+        block = skipping.planned(kernels, block)
         if stop - start == call.query.shape[2]:
             return kernels.backward(block, state, upstream, into)
         rows = slice(start, stop)
@@ -54,13 +55,13 @@ def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> 
 
     def visit(block: Call, start: int, stop: int) -> None:
         scratch, budget = kernels.scratch_per_row(block), blocks.byte_budget(call)
-        if scratch * (stop - start) <= budget:
+        if scratch * (stop - start) <= budget or block.plans is not None:
             return run(block, start, stop)
         for begin, end in blocks.row_blocks(block, budget, per_row=scratch):
             run(block.rows(begin, end), start + begin, start + end)
 
     if not _is_empty(call):
-        panels.for_each_block(kernels, call, visit)
+        panels.for_each_block(kernels, call, visit, kernels.SIDES)
     return [
         buffer if buffer.dtype == tensor.dtype else buffer.to(tensor.dtype)
         for buffer, tensor in zip(buffers, inputs, strict=True)

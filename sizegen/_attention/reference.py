@@ -42,7 +42,11 @@ def _with_terms(logits: Tensor, call: Call) -> Tensor:
     rows, cols = slice(call.first_row, call.first_row + logits.shape[2]), slice(0, logits.shape[3])
     for term in call.terms:
         bias = term.formula(rows, cols)
-        logits = logits.masked_fill(~bias, -math.inf) if bias.dtype == torch.bool else logits + bias
+        logits = (
+            logits.masked_fill(~bias, -math.inf)
+            if bias.dtype == torch.bool
+            else logits + bias.to(logits.dtype)
+        )
     if call.log_mass is not None:
         log_mass = call.log_mass[:, None, None]
         logits = (logits + log_mass).masked_fill(log_mass == -math.inf, -math.inf)

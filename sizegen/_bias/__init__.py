@@ -6,15 +6,31 @@ from sizegen._bias.encoding import KINDS, Encoding
 from sizegen._bias.graph_rows import hop_rows, walk_rows
 from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, checked_steps
 from sizegen._bias.intervals import Interval
-from sizegen._bias.points import POINT_ROLES, distance_range, distances, validate_points
+from sizegen._bias.points import (
+    POINT_ROLES,
+    ROUNDING,
+    distances,
+    greatest_distance,
+    least_distance,
+    validate_points,
+)
+from sizegen._bias.positions import (
+    FARTHEST,
+    offsets_of,
+    position_of,
+    require_position,
+    warn_if_causal_ignores_start,
+)
 from sizegen._bias.roles import Layout, Role, flatten_batch, per_head, per_key, per_pair, per_query, whole
-from sizegen._bias.tables import look_up, table_range
+from sizegen._bias.tables import look_up, table_bound, visible_columns
 from sizegen._bias.term import Term
 
 __all__ = [
+    "FARTHEST",
     "GRAPH_ROLES",
     "KINDS",
     "POINT_ROLES",
+    "ROUNDING",
     "Bias",
     "Dense",
     "Encoding",
@@ -26,19 +42,25 @@ __all__ = [
     "Term",
     "adjacency_of",
     "checked_steps",
-    "distance_range",
     "distances",
     "flatten_batch",
+    "greatest_distance",
     "hop_rows",
+    "least_distance",
     "look_up",
+    "offsets_of",
     "per_head",
     "per_key",
     "per_pair",
     "per_query",
+    "position_of",
+    "require_position",
     "span_of",
     "summands",
-    "table_range",
+    "table_bound",
     "validate_points",
+    "visible_columns",
     "walk_rows",
+    "warn_if_causal_ignores_start",
     "whole",
 ]

@@ -5,6 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from sizegen._bias.encoding import Encoding
+from sizegen._bias.intervals import Interval
 from sizegen._bias.roles import per_pair
 from sizegen._bias.term import Term
 
@@ -17,6 +18,13 @@ class Dense(Encoding, name="dense"):
     @staticmethod
     def _formula(rows: slice, cols: slice, entries: Tensor) -> Tensor:
         return entries
+
+    @staticmethod
+    def _bound(offsets: Interval, entries: Tensor) -> Tensor:
+        if not entries.is_floating_point():
+            return offsets.low.new_zeros(1, 1)
+        stored = entries[tuple(slice(None) if stride else slice(1) for stride in entries.stride())]
+        return stored.amax((0, 2, 3))[:, None]
 
     @classmethod
     def term(cls, entries: Tensor) -> Term:

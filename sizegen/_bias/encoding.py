@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 KINDS: dict[str, type["Encoding"]] = {}
 
 
-def _unbounded(offsets: Interval, **operands: Any) -> Interval:
-    infinite = torch.full_like(offsets.low, torch.inf, dtype=torch.float32)
-    return Interval(-infinite, infinite)
+def _unbounded(offsets: Interval, **operands: Any) -> Tensor:
+    return torch.full_like(offsets.low, torch.inf)
 
 
 class Encoding(Bias):
@@ -32,13 +31,16 @@ class Encoding(Bias):
     _name: ClassVar[str]
     _kind: ClassVar[type["Encoding"]]  # the class that was given that name
     _roles: ClassVar[dict[str, Role]]
-    _number_types: ClassVar[dict[str, type]] = {}  # int or float
+    _number_types: ClassVar[dict[str, type]] = {}  # int, float or bool
+    _typical_numbers: ClassVar[dict[str, Any]] = {}  # that suit a small call with points in the unit ball
 
     # (rows, cols, **operands, **numbers): the bias `(..., H, rows, cols)`, from operands cut to those tokens.
     _formula: ClassVar[Callable[..., Tensor]]
-    # (offsets, **operands, **numbers): the least and greatest bias on each of some tiles, `(..., H, tiles)`.
-    # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(..., tiles, columns)`.
-    _bounds: ClassVar[Callable[..., Interval]] = staticmethod(_unbounded)
+    # (offsets, **operands, **numbers): no bias on a tile is above this, `(H|1, tiles|1)`.
+    # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(H|1, tiles, columns)`.
+    _bound: ClassVar[Callable[..., Tensor]] = staticmethod(_unbounded)
+    _decays: ClassVar[bool] = False  # whether that bound can fall far enough to be worth a search
+    _in_any_order: ClassVar[bool] = True  # or else its kernel needs whole tiles of consecutive tokens
     # Set where kernels read panels of precomputed pairs in place of the term itself.
     _panels: ClassVar["type[Panels] | None"] = None
 
@@ -71,6 +73,19 @@ class Encoding(Bias):
 
     def _check(self, layout: Layout) -> None:
         """Raises unless it fits this call, in any way that the roles do not cover."""
+
+    @classmethod
+    def _cutoff(cls, term: Term) -> Term | None:
+        """A term that hides only pairs which this one hides, and seldom changes; None if it hides none.
+
+        It may read the operands' values, and so wait for a GPU.
+        """
+        return None
+
+    @classmethod
+    def _band(cls, term: Term) -> tuple[int, int] | None:
+        """The least and greatest j - i of a visible pair, if those are all that the term says."""
+        return None
 
     @classmethod
     def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:

@@ -89,6 +89,14 @@ class Panels(ABC):
         """`make`, unless that would take more than `small_bytes_per_pair`."""
         return self.make(rows)
 
+    def reach(self) -> int | None:
+        """The most hops between a visible pair, if `listed` can stand for the encoding."""
+        return None
+
+    def listed(self, hops: Tensor) -> Term:
+        """The panel, from `NearNodes.hops`."""
+        raise NotImplementedError
+
     def check(self) -> None:
         if self.segments is not None:
             check_segments(self.adjacency, self.segments)

@@ -6,6 +6,8 @@ from torch import Tensor
 from sizegen._bias.intervals import Interval
 from sizegen._bias.roles import per_key, per_query
 
+ROUNDING = 2.0**-16  # far more than the relative error of a float32 distance
+
 POINT_ROLES = {
     "points": per_query("(n, c) or (*batch, n, c)", coordinates=True),
     "key_points": per_key("(S, c) or (*batch, S, c)", coordinates=True),
@@ -59,6 +61,12 @@ def distances(points: Tensor, key_points: Tensor, dtype: torch.dtype) -> Tensor:
     return squared.masked_fill(coincident, 1).sqrt().masked_fill(coincident, 0) * unit
 
 
-def distance_range(points: Interval, key_points: Interval) -> Interval:
-    """Between two boxes."""
-    return Interval(*(torch.linalg.vector_norm(gap, dim=-1) for gap in points.minus(key_points).magnitude()))
+def least_distance(points: Interval, key_points: Interval) -> Tensor:
+    """Between two boxes. They are float64, so no square leaves the range."""
+    gaps = torch.maximum(points.low - key_points.high, key_points.low - points.high).clamp_(min=0)
+    return gaps.square_().sum(-1).sqrt_()
+
+
+def greatest_distance(points: Interval, key_points: Interval) -> Tensor:
+    spans = torch.maximum(points.high - key_points.low, key_points.high - points.low)
+    return spans.square_().sum(-1).sqrt_()

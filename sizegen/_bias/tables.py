@@ -2,8 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sizegen._bias.intervals import Interval
+
+# A search asks at every level of its tree. It passes views of its own, which die with it.
+_envelopes = WeakIdKeyDictionary()
 
 
 def look_up(table: Tensor, columns: Tensor) -> Tensor:
@@ -13,16 +17,21 @@ def look_up(table: Tensor, columns: Tensor) -> Tensor:
     return table.double()[:, columns].to(table.dtype)
 
 
-def table_range(table: Tensor, columns: Interval) -> Interval:
-    """Bounds on `table[h, low : high + 1]`, for columns `(..., 1, tiles)` that are clamped to the table first.
+def visible_columns(table: Tensor) -> tuple[int, int]:
+    """The first and the last column that is not -inf in every head; column 0 if there is none."""
+    columns = (table != -torch.inf).any(0).nonzero()[:, 0].tolist() or [0]
+    return columns[0], columns[-1]
 
-    They are tight for a table that rises to one peak, and cost nothing for each column of each tile.
+
+def table_bound(table: Tensor, columns: Interval) -> Tensor:
+    """A bound on `table[h, low : high + 1]`, for columns `(1, tiles)` that are clamped to the table first.
+
+    It is tight for a table that rises to one peak, and costs nothing for each column of each tile.
     """
-    heads = torch.arange(len(table), device=table.device)[:, None]
-    first, last = (column.clamp(0, table.shape[1] - 1).long() for column in columns)
-
-    def largest(values: Tensor) -> Tensor:
-        up_to, onwards = values.cummax(1).values, values.flip(1).cummax(1).values.flip(1)
-        return torch.minimum(up_to[heads, last], onwards[heads, first])
-
-    return Interval(-largest(-table), largest(table))
+    if table not in _envelopes:
+        _envelopes[table] = table.cummax(1).values, table.flip(1).cummax(1).values.flip(1)
+    up_to, onwards = _envelopes[table]
+    last_column = table.shape[1] - 1
+    first = columns.low[0].nan_to_num(0).clamp(0, last_column).long()
+    last = columns.high[0].nan_to_num(last_column).clamp(0, last_column).long()
+    return torch.minimum(up_to[:, last], onwards[:, first])

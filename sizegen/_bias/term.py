@@ -1,5 +1,6 @@
 """A term is an encoding in a checked call: its operands by name, each in the shape that its role gives."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -63,16 +64,14 @@ class Term(NamedTuple):
         with without_autocast(self.tensors()[0].device):
             return self.kind._formula(rows, cols, **self.operands, **self.numbers)
 
-    def bounds(self, rows: slice, cols: slice) -> Interval:
-        """Of `block(rows, cols)`, for each batch and head."""
-        boxes: dict[str, Any] = self.take(rows, cols).operands
-        for name, role in self.kind._roles.items():
-            if role.per in ("query", "key"):
-                boxes[name] = Interval(*boxes[name].aminmax(dim=-2, keepdim=True))
-        ends = [[[cols.start - rows.stop + 1]], [[cols.stop - 1 - rows.start]]]
-        offsets = Interval(*torch.tensor(ends, device=self.tensors()[0].device))
-        low, high = self.kind._bounds(offsets, **boxes, **self.numbers)
-        return Interval(low[..., 0], high[..., 0])
+    def bound(self, offsets: Interval, boxes: Mapping[str, Interval]) -> Tensor:
+        """`Encoding._bound`, given the per-token operands' boxes on each tile."""
+        return self.kind._bound(offsets, **{**self.operands, **boxes}, **self.numbers)
+
+    def coordinates(self) -> tuple[Tensor, Tensor] | None:
+        """Of the queries and the keys. Tokens that are close in these see the same others."""
+        found = {role.per: self.operands[name] for name, role in self.kind._roles.items() if role.coordinates}
+        return (found["query"], found["key"]) if found else None
 
     def in_float32(self) -> dict[str, Tensor]:
         """The operands for a kernel. Beside float64 coordinates, `<name>_rest` holds what rounding lost."""

@@ -101,6 +101,16 @@ def _sample(block: Block) -> Block | None:
     return block._replace(sources=block.sources[::_ROWS_A_SAMPLED_ROW].clone())
 
 
+def cluster_order(block: Block) -> Tensor:
+    return torch.from_numpy(_job(block).cluster_order())
+
+
+def near_nodes(block: Block, first_rows: np.ndarray, reach: int, most_nodes: int) -> list[Tensor]:
+    return [
+        torch.from_numpy(array) for array in _job(block).near_nodes(first_rows.tolist(), reach, most_nodes)
+    ]
+
+
 def _job(block: Block) -> Any:
     arrays = tuple(tensor.numpy() for tensor in block.adjacency)
     return _native.load("_graph_cpu").Job(

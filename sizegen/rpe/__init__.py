@@ -11,8 +11,20 @@ from sizegen.rpe._offset import Offset
 from sizegen.rpe._radial import Radial
 from sizegen.rpe._random_walk import RandomWalk
 from sizegen.rpe._shortest_path import ShortestPath
+from sizegen.rpe._window import Window
+from sizegen.rpe._within import Within
 
-__all__ = ["Bias", "Distance", "LowRank", "Offset", "Radial", "RandomWalk", "ShortestPath"]
+__all__ = [
+    "Bias",
+    "Distance",
+    "LowRank",
+    "Offset",
+    "Radial",
+    "RandomWalk",
+    "ShortestPath",
+    "Window",
+    "Within",
+]
 
 # Pickles then hold the public names, and outlive a move of the files.
 for _name in __all__:

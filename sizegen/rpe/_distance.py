@@ -2,14 +2,16 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from sizegen._bias import (
     POINT_ROLES,
     Encoding,
     Interval,
-    distance_range,
     distances,
+    greatest_distance,
+    least_distance,
     per_head,
     validate_points,
 )
@@ -25,6 +27,7 @@ class Distance(Encoding, name="distance"):
     """
 
     _roles: ClassVar = {**POINT_ROLES, "weight": per_head("(H,)", dims=1)}
+    _decays = True
 
     def __init__(self, points: Tensor, weight: Tensor, *, key_points: Tensor | None = None) -> None:
         self.points = points
@@ -41,5 +44,6 @@ class Distance(Encoding, name="distance"):
         return weight[..., None] * distances(points, key_points, weight.dtype)
 
     @staticmethod
-    def _bounds(offsets: Interval, points: Interval, key_points: Interval, weight: Tensor) -> Interval:
-        return distance_range(points, key_points).times(Interval(weight, weight))
+    def _bound(offsets: Interval, points: Interval, key_points: Interval, weight: Tensor) -> Tensor:
+        nearest, farthest = least_distance(points, key_points), greatest_distance(points, key_points)
+        return weight * torch.where(weight < 0, nearest, farthest)

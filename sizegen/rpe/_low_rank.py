@@ -36,5 +36,5 @@ class LowRank(Encoding, name="low_rank"):
         return left @ right.mT
 
     @staticmethod
-    def _bounds(offsets: Interval, left: Interval, right: Interval) -> Interval:
-        return Interval(*(products.sum(-1) for products in left.times(right)))
+    def _bound(offsets: Interval, left: Interval, right: Interval) -> Tensor:
+        return left.times(right).high.sum(-1)

@@ -7,17 +7,22 @@ from torch import Tensor
 
 from sizegen._bias import (
     POINT_ROLES,
+    ROUNDING,
     Encoding,
     Interval,
     Layout,
-    distance_range,
+    Term,
     distances,
+    greatest_distance,
+    least_distance,
     look_up,
     per_head,
-    table_range,
+    table_bound,
     validate_points,
+    visible_columns,
 )
 from sizegen._checks import require_positive
+from sizegen.rpe._within import Within
 
 _LEAST_FLOAT32_CUTOFF = 1e-30
 
@@ -35,6 +40,7 @@ class Radial(Encoding, name="radial"):
 
     _roles: ClassVar = {**POINT_ROLES, "table": per_head("(H, T)")}
     _number_types: ClassVar = {"cutoff": float}
+    _decays = True
 
     def __init__(
         self, points: Tensor, table: Tensor, cutoff: float, *, key_points: Tensor | None = None
@@ -78,11 +84,19 @@ class Radial(Encoding, name="radial"):
         return bias.masked_fill(hidden, -torch.inf).movedim(0, -3)
 
     @staticmethod
-    def _bounds(
+    def _bound(
         offsets: Interval, points: Interval, key_points: Interval, table: Tensor, cutoff: float
-    ) -> Interval:
-        nearest, farthest = (_among_knots(x, table, cutoff) for x in distance_range(points, key_points))
-        return table_range(table, Interval(nearest.floor(), farthest.ceil()))
+    ) -> Tensor:
+        nearest = _among_knots(least_distance(points, key_points) * (1 - ROUNDING), table, cutoff)
+        farthest = _among_knots(greatest_distance(points, key_points) * (1 + ROUNDING), table, cutoff)
+        return table_bound(table, Interval(nearest.floor(), farthest.ceil()))
+
+    @classmethod
+    def _cutoff(cls, term: Term) -> Term | None:
+        table = term.operands["table"]
+        last_visible, last = visible_columns(table)[1], table.shape[1] - 1
+        radius = term.numbers["cutoff"] * last_visible / last * (1 + ROUNDING)
+        return None if last_visible == last else Within._hard(term, radius)
 
 
 def _among_knots(lengths: Tensor, table: Tensor, cutoff: float) -> Tensor:

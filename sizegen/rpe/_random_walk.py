@@ -9,7 +9,6 @@ from torch import Tensor
 from sizegen._bias import (
     GRAPH_ROLES,
     Encoding,
-    Interval,
     OfGraph,
     Panels,
     Term,
@@ -47,6 +46,7 @@ class _TiledWalks(Encoding, name="tiled_walks"):
     """
 
     _roles: ClassVar = {"weight": _WEIGHT, "places": per_query(), "starts": whole(), "entries": whole()}
+    _in_any_order = False
 
 
 class _WalkPanels(Panels):
@@ -107,8 +107,3 @@ class RandomWalk(OfGraph, name="random_walk"):
         adjacency = adjacency_of(graph)
         powers = walk_rows(list(adjacency), *span_of("rows", rows, adjacency.num_nodes), steps, weight.dtype)
         return adjacency.num_nodes * torch.einsum("hs,sij->hij", weight, powers[..., cols])
-
-    @staticmethod
-    def _bounds(offsets: Interval, weight: Tensor, steps: Tensor, **graph: Tensor) -> Interval:
-        nodes = adjacency_of(graph).num_nodes
-        return Interval(*(nodes * x.sum(1, keepdim=True) for x in (weight.clamp(max=0), weight.clamp(min=0))))

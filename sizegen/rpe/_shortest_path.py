@@ -17,6 +17,7 @@ from sizegen._bias import (
     per_head,
     per_pair,
     span_of,
+    visible_columns,
 )
 from sizegen._graph import MAX_BYTE_HOPS, Graph, hop_panel
 
@@ -24,23 +25,40 @@ _TABLE = per_head("(H, D + 2)")
 
 
 class _Hops(Encoding, name="hops"):
-    """What the kernels compute. `hops` is `(1, 1, L, W)`, uint8 or int32: the table's column for each pair."""
+    """What the kernels compute. `hops` is `(1, 1, L, W)`, uint8 or int32: the table's column for each pair.
+
+    If it is `listed`, it has a row for each token in the plan's lists, and a column for each token of that tile.
+    """
 
     _roles: ClassVar = {"table": _TABLE, "hops": per_pair()}
+    _number_types: ClassVar = {"listed": bool}
 
     @staticmethod
-    def _formula(rows: slice, cols: slice, table: Tensor, hops: Tensor) -> Tensor:
+    def _formula(rows: slice, cols: slice, table: Tensor, hops: Tensor, listed: bool) -> Tensor:
         return table[:, hops[0, 0].long()]
+
+    @staticmethod
+    def _bound(offsets: Interval, table: Tensor, hops: Tensor, listed: bool) -> Tensor:
+        return table.amax(1, keepdim=True)
 
 
 class _HopPanels(Panels):
     def __init__(self, term: Term, segments: Tensor | None, compressed: bool) -> None:
         super().__init__(term, segments, compressed)
-        self.variant = self.cap = term.operands["table"].shape[1] - 2
+        self.table = term.operands["table"]
+        self.variant = self.cap = self.table.shape[1] - 2
         self.bytes_per_pair = self.small_bytes_per_pair = 1 if self.cap <= MAX_BYTE_HOPS else 4
 
     def make(self, rows: range) -> Term:
-        return Term(_Hops, {"hops": hop_panel(self.adjacency, rows, self.cap, self.segments)[None, None]}, {})
+        hops = hop_panel(self.adjacency, rows, self.cap, self.segments)
+        return Term(_Hops, {"hops": hops[None, None]}, {"listed": False})
+
+    def reach(self) -> int | None:
+        farthest = visible_columns(self.table)[1]
+        return farthest if farthest < min(self.cap, MAX_BYTE_HOPS + 1) else None
+
+    def listed(self, hops: Tensor) -> Term:
+        return Term(_Hops, {"hops": hops[None, None]}, {"listed": True})
 
 
 class ShortestPath(OfGraph, name="shortest_path"):
@@ -48,7 +66,8 @@ class ShortestPath(OfGraph, name="shortest_path"):
 
     Args:
         graph: One graph over all tokens.
-        table: `(H, D + 2)`. An entry of -inf hides its pairs.
+        table: `(H, D + 2)`. An entry of -inf hides its pairs. Where all columns past some k < D are -inf,
+            each search stops at k hops, and the time follows the pairs that are left.
     """
 
     _roles: ClassVar = {"table": _TABLE, **GRAPH_ROLES}
@@ -69,7 +88,3 @@ class ShortestPath(OfGraph, name="shortest_path"):
         adjacency, cap = adjacency_of(graph), table.shape[1] - 2
         hops = hop_rows(list(adjacency), *span_of("rows", rows, adjacency.num_nodes))[:, cols]
         return look_up(table, hops.clamp(max=cap).masked_fill(hops < 0, cap + 1))
-
-    @staticmethod
-    def _bounds(offsets: Interval, table: Tensor, **graph: Tensor) -> Interval:
-        return Interval(*table.aminmax(dim=1, keepdim=True))

@@ -9,7 +9,8 @@ import torch
 
 import sizegen
 from sizegen import _native
-from sizegen._attention import blocks
+from sizegen._attention import blocks, skipping
+from sizegen._attention.skipping import limits
 from sizegen.rpe import _random_walk, _shortest_path
 
 pytest.register_assert_rewrite("dense_oracle", "encoding_suites")
@@ -121,6 +122,25 @@ def small_blocks(monkeypatch, no_cache):
     for budgets in (blocks.BYTES, blocks.PAIRS):
         for device in budgets:
             monkeypatch.setitem(budgets, device, 1)
+
+
+@pytest.fixture
+def visited(monkeypatch):
+    """Searches for tiles in calls of any size. The list gets the share of all pairs that each pass visits."""
+    for device in limits.LEAST_PAIRS:
+        monkeypatch.setitem(limits.LEAST_PAIRS, device, 0)
+    for name, value in [("LEAST_KEYS", 0), ("FEW_KEYS", 0), ("MOST_KEPT", 1), ("LEAST_SAVING", 0.05)]:
+        monkeypatch.setattr(limits, name, value)
+    shares, planned = [], skipping.planned
+
+    def recorded(kernels, call):
+        call = planned(kernels, call)
+        plan = call.plan(next(iter(call.plans or ["queries"])), 64, torch.int64)
+        shares.append(float(plan.pairs()) / (call.query.shape[2] * call.key.shape[2]))
+        return call
+
+    monkeypatch.setattr(skipping, "planned", recorded)
+    return shares
 
 
 @pytest.fixture

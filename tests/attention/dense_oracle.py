@@ -16,6 +16,7 @@ from sizegen import rpe
 FEW_NUMBERS = 1024  # the largest error among more than these is steady enough in one draw
 DRAWS = 8
 HALF_DTYPES = [torch.float16, torch.bfloat16]
+_devices = ["cpu"]  # the last is that of the target being checked
 
 
 class Encoding(NamedTuple):
@@ -53,6 +54,42 @@ def radial(heads, rows, cols, batch=(), dims=3, knots=7, cutoff=0.9):
 
     tensors = {"table": torch.randn(heads, knots), **_points(rows, cols, batch, dims)}
     return Encoding(tensors, lambda **t: rpe.Radial(**t, cutoff=cutoff), dense)
+
+
+def within(heads, rows, cols, batch=(), dims=3, radius=0.6, smooth=False, points=None):
+    def dense(points, key_points=None):
+        lengths = pair_distances(points, points if key_points is None else key_points).unsqueeze(-3)
+        bias = (
+            2 * (math.pi / 2 * lengths.where(lengths < radius, 0) / radius).cos().log()
+            if smooth
+            else 0 * lengths
+        )
+        return bias.masked_fill(lengths > radius, -math.inf)
+
+    points = _points(rows, cols, batch, dims) if points is None else {"points": points}
+    if smooth:
+        return Encoding(points, lambda **t: rpe.Within(**t, radius=radius, smooth=True), dense)
+    return with_fixed(Encoding(points, lambda **t: rpe.Within(**t, radius=radius), dense), **points)
+
+
+def with_fixed(encoding, **fixed):
+    """Without these among its differentiable inputs."""
+    return Encoding(
+        {name: x for name, x in encoding.tensors.items() if name not in fixed},
+        lambda **t: encoding.make(**t, **{name: x.to(_devices[-1]) for name, x in fixed.items()}),
+        lambda **t: encoding.dense(
+            **t, **{name: x.to(next(iter(t.values()), x).dtype) for name, x in fixed.items()}
+        ),
+    )
+
+
+def window(heads, rows, cols, left=30, right=5, start=0):
+    offsets = torch.arange(cols) - torch.arange(start, start + rows)[:, None]
+    hidden = (offsets < (-math.inf if left is None else -left)) | (
+        offsets > (math.inf if right is None else right)
+    )
+    dense = torch.zeros(1, rows, cols).masked_fill(hidden, -math.inf)
+    return Encoding({}, lambda: rpe.Window(left, right, query_start=start), lambda: dense)
 
 
 def low_rank(heads, rows, cols, batch=(), rank=3):
@@ -179,6 +216,7 @@ def check(
     Most results stay under twice that sum, and the worst reach a little over three times. Those are pooled gradients,
     where the kernels subtract two rounded dot products that torch sums in another order.
     """
+    _devices[-1] = target.device
     options = {"is_causal": False, "scale": None, "pool": None, **options}
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None and mask.is_floating_point():

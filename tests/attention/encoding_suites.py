@@ -5,7 +5,7 @@ import pytest
 import torch
 from dense_oracle import check, features
 
-from sizegen._bias import Layout
+from sizegen._bias import Interval, Layout
 
 POOLS = pytest.mark.parametrize("pool", [None, "mean"])
 BOUNDS = [0, 5, 5, 6, 76, 119, 119]
@@ -14,6 +14,18 @@ BOUNDS = [0, 5, 5, 6, 76, 119, 119]
 def term_of(encoding, rows, cols):
     layout = Layout((), 2, rows, cols, False, torch.device("cpu"), torch.float64)
     return encoding.make(**encoding.tensors)._term(layout).cast(torch.float64)
+
+
+def bound_of(term, rows, cols):
+    own = term.take(rows, cols).operands
+    roles = term.kind._roles.items()
+    boxes = {
+        name: Interval(*own[name][0].aminmax(dim=1, keepdim=True))
+        for name, role in roles
+        if role.per in ("query", "key")
+    }
+    ends = [[[cols.start - rows.stop + 1]], [[cols.stop - 1 - rows.start]]]
+    return term.bound(Interval(*torch.tensor(ends).double()), boxes)[:, 0]
 
 
 class Any:
@@ -72,6 +84,8 @@ class BuiltIn(Any):
         dtype = torch.bfloat16 if native.device == "cuda" else torch.float32
         check(native, *features((), 2, 1024, 1024, 64, dtype=dtype), self.make(2, 1024, 1024))
 
+
+class Cross(BuiltIn):
     def test_bounds_hold_on_every_tile(self):
         bias = self.make(2, 60, 60)
         term, dense = (
@@ -82,12 +96,11 @@ class BuiltIn(Any):
             *torch.randint(50, (2, 100)).tolist(), *torch.randint(1, 9, (2, 100)).tolist(), strict=True
         ):
             rows, cols = slice(row, row + height), slice(col, col + width)
-            (low, high), tile = term.bounds(rows, cols), dense[:, rows, cols].flatten(1)
-            assert low.isfinite().all() and high.isfinite().all()
-            assert (low <= tile.amin(1) + 1e-12).all() and (tile.amax(1) <= high + 1e-12).all()
+            bound = bound_of(term, rows, cols)
+            assert (dense[:, rows, cols].flatten(1).amax(1) <= bound + 1e-12).all() and (
+                bound < torch.inf
+            ).all()
 
-
-class Cross(BuiltIn):
     def test_cross_attention_with_one_bias_for_all_heads(self, target):
         check(target, *features((2,), 2, 43, 111), self.make(1, 43, 111))
 

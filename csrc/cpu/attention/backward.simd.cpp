@@ -68,7 +68,7 @@ void differentiate_block(const Problem& problem, const Block& block, Workspace w
   };
 
   for_each_row_tile(block.rows, [&](const Tile& rows) {
-    if (visible_keys(block, rows) == 0) return;
+    if (visited_start(block, rows) >= visited_end(block, rows)) return;
     logits.begin_rows(rows);
     dropout.begin_rows(rows);
     read_lanes(row_statistics(problem, block, 0), rows, factors.shift);
@@ -85,6 +85,7 @@ void differentiate_block(const Problem& problem, const Block& block, Workspace w
 }  // namespace
 
 void differentiate(const Problem& problem, const Block& block, Workspace workspace) {
+  if (block.keys == 0) return;
   if (problem.upstream_is_pooled) {
     differentiate_block<PooledUpstream>(problem, block, workspace);
   } else {

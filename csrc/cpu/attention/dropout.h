@@ -9,18 +9,20 @@ namespace sizegen::attention::SIZEGEN_ISA {
 class Dropout {
  public:
   Dropout(const Problem& problem, const Block& block)
-      : active_(problem.dropout > 0),
+      : problem_(problem),
+        block_(block),
+        active_(problem.dropout > 0),
         threshold_(static_cast<std::uint32_t>(problem.dropout * 0x1p32)),
         scale_(static_cast<float>(1 / (1 - problem.dropout))),
-        row_seed_(mix(mix(mix(problem.seed) + block.batch) + block.head) + problem.first_row + block.row),
-        key_seed_(mix(~problem.seed) + block.key) {}
+        row_seed_(mix(mix(mix(problem.seed) + block.batch) + block.head)),
+        key_seed_(mix(~problem.seed)) {}
 
   bool active() const { return active_; }
 
   void begin_rows(const Tile& tile) {
     if (!active_) return;
-    for (int row = 0; row < tile.width; ++row) {
-      const std::uint64_t bits = mix(row_seed_ + tile.row + row);
+    for (int row = 0; row < tile.rows; ++row) {
+      const std::uint64_t bits = mix(row_seed_ + row_position(problem_, block_, tile.row + row));
       row_words_[0][row] = static_cast<std::uint32_t>(bits);
       row_words_[1][row] = static_cast<std::uint32_t>(bits >> 32);
     }
@@ -31,7 +33,7 @@ class Dropout {
   void for_each_factor(const Tile tile, Visit visit) const {
     std::uint32_t key_words[kTileKeys];
     for (int key = 0; key < tile.keys; ++key)
-      key_words[key] = static_cast<std::uint32_t>(mix(key_seed_ + tile.key + key));
+      key_words[key] = static_cast<std::uint32_t>(mix(key_seed_ + key_position(block_, tile.key + key)));
     for_each_vector(tile, [&, threshold = threshold_, scale = splat(scale_)](int key, int lane, int cell) {
       Words bits = (load_as<Words>(row_words_[0] + lane) ^ key_words[key]) * 0x9e3779b1u;
       bits = ((bits ^ bits >> 16) + load_as<Words>(row_words_[1] + lane)) * 0x85ebca6bu;
@@ -53,11 +55,13 @@ class Dropout {
     return x ^ x >> 31;
   }
 
+  const Problem& problem_;
+  const Block& block_;
   const bool active_;
   const std::uint32_t threshold_;
   const float scale_;
   const std::uint64_t row_seed_, key_seed_;
-  std::uint32_t row_words_[2][kTileRows];
+  std::uint32_t row_words_[2][kTileRows] = {};
 };
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -58,6 +58,14 @@ void pool(const Tile& tile, const PartialRows<float> rows, const float* row_weig
 }  // namespace
 
 void attend(const Problem& problem, const Block& block, Workspace workspace, float* partial) {
+  const auto cleared = [&](const Tile& row_tile) {
+    const PartialRows rows(problem, partial, row_tile);
+    for (int lane = 0; lane < kTileRows; lane += kLanes) store(rows.shift + lane, splat(kLowest));
+    __builtin_memset(rows.sum, 0, (1 + rows.features) * kTileRows * sizeof(float));
+    return rows;
+  };
+  if (block.keys == 0) return for_each_row_tile(block.rows, cleared);
+
   Logits logits(problem, block, workspace);
   Dropout dropout(problem, block);
   const KeyFeatures values(block_keys(problem.value, block, block.key_head), workspace.scratch,
@@ -65,9 +73,7 @@ void attend(const Problem& problem, const Block& block, Workspace workspace, flo
   float* const cells = workspace.scratch.floats(kTileCells);
 
   for_each_row_tile(block.rows, [&](const Tile& row_tile) {
-    const PartialRows rows(problem, partial, row_tile);
-    for (int lane = 0; lane < kTileRows; lane += kLanes) store(rows.shift + lane, splat(kLowest));
-    __builtin_memset(rows.sum, 0, (1 + rows.features) * kTileRows * sizeof(float));
+    const PartialRows rows = cleared(row_tile);
     logits.begin_rows(row_tile);
     dropout.begin_rows(row_tile);
     for_each_key_tile(block, row_tile, [&](const Tile& tile) {

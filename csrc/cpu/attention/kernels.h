@@ -16,6 +16,8 @@ using Merge = void(const Problem&, const Block&, float* partial, const float* mo
 // Turns a partial over all keys into the problem's outputs, and destroys it.
 using Finish = void(const Problem&, const Block&, Workspace, float* partial);
 using AddSums = void(const Problem&, const Block&, Workspace);
+// Writes the block's keys that are visible to one of its rows, in order, and returns their number.
+using Sift = Index(const Problem&, const Block&, Workspace, Id* kept);
 
 struct Kernels {
   Attend* attend;
@@ -23,6 +25,7 @@ struct Kernels {
   Finish* finish;
   AddSums* pool_by_key_weights;  // needs a block with all the keys of its rows
   AddSums* differentiate;
+  Sift* sift;  // needs a block of one tile of rows
 };
 
 }  // namespace sizegen::attention

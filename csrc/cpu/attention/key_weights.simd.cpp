@@ -131,7 +131,7 @@ void pool_by_key_weights(const Problem& problem, const Block& block, Workspace w
       panel.update_softmax(tile);
       dropout.apply(tile, cells);
     });
-    panel.end_rows(rows, visible_keys(block, rows), logits.row_weights());
+    panel.end_rows(rows, visited_end(block, rows), logits.row_weights());
   });
 
   const Matrix values = block_keys(problem.value, block, block.key_head);

@@ -2,14 +2,18 @@
 // Both passes get them from here, bit for bit the same.
 #pragma once
 
+#include "band.h"
 #include "term.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
+// Where the product of queries and keys is left out, `compute` adds to the logits that it is given.
+enum class Product { kFirst, kLeftOut };
+
 // Its methods are called in the order that term.h gives.
 class Logits {
  public:
-  Logits(const Problem& problem, const Block& block, Workspace workspace);
+  Logits(const Problem& problem, const Block& block, Workspace workspace, Product product = Product::kFirst);
 
   void begin_rows(const Tile& tile);
   void compute(const Tile& tile, float* logits);
@@ -22,7 +26,6 @@ class Logits {
  private:
   void add_masses(const Tile& tile, float* logits) const;
   void hide_rows(const Tile& tile, float* logits) const;
-  void hide_future(const Tile& tile, float* logits) const;
 
   const TermContext context_;
   Term** terms_;
@@ -30,6 +33,7 @@ class Logits {
   const float* log_masses_ = nullptr;
   float* row_weights_;
   int first_hidden_lane_ = 0;
+  Band past_;
 };
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -4,24 +4,28 @@
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
-Logits::Logits(const Problem& problem, const Block& block, Workspace workspace)
+Logits::Logits(const Problem& problem, const Block& block, Workspace workspace, Product product)
     : context_{problem, block, workspace.scratch, workspace.deferred, workspace.scratch.floats(kTileCells)},
       terms_(static_cast<Term**>(workspace.scratch.bytes((problem.term_count + 1) * sizeof(Term*)))),
-      row_weights_(workspace.scratch.floats(kTileRows)) {
-  terms_[term_count_++] = new (workspace.scratch)
-      ProductTerm(context_, {problem.query, problem.query_gradient}, {problem.key, problem.key_gradient},
-                  block.key_head, problem.scale, Result::kOverwrite);
+      row_weights_(workspace.scratch.floats(kTileRows)),
+      past_(context_, -Band::kUnbounded, 0) {
+  if (product == Product::kFirst)
+    terms_[term_count_++] = new (workspace.scratch)
+        ProductTerm(context_, {problem.query, problem.query_gradient}, {problem.key, problem.key_gradient},
+                    block.key_head, problem.scale, Result::kOverwrite);
   for (const TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
     terms_[term_count_++] = static_cast<Term*>(term->kind->make(&context_, *term));
 
   if (problem.log_mass.data) {
     const Matrix masses = take_rows(matrix_of(problem.log_mass), block.batch);
-    log_masses_ = float_rows(take_columns(masses, block.key, block.keys), workspace.scratch).data;
+    log_masses_ =
+        float_rows(pick_columns(masses, block.key, block.keys, block.key_ids), workspace.scratch).data;
   }
 }
 
 void Logits::begin_rows(const Tile& tile) {
   for (int index = 0; index < term_count_; ++index) terms_[index]->begin_rows(tile);
+  if (context_.problem.causal) past_.begin_rows(tile);
   read_row_weights(context_.problem, context_.block, tile, row_weights_);
   first_hidden_lane_ = context_.problem.row_weight.data ? 0 : tile.rows;
   while (first_hidden_lane_ < tile.width && row_weights_[first_hidden_lane_] != 0) ++first_hidden_lane_;
@@ -31,7 +35,7 @@ void Logits::compute(const Tile& tile, float* logits) {
   for (int index = 0; index < term_count_; ++index) terms_[index]->add(tile, logits);
   if (log_masses_) add_masses(tile, logits);
   if (first_hidden_lane_ < tile.width) hide_rows(tile, logits);
-  if (context_.problem.causal) hide_future(tile, logits);
+  if (context_.problem.causal) past_.hide_others(tile, logits);
 }
 
 void Logits::differentiate(const Tile& tile, const float* logit_gradients) {
@@ -64,17 +68,6 @@ void Logits::hide_rows(const Tile& tile, float* logits) const {
     for (int key = 0; key < tile.keys; ++key) {
       float* cell = logits + key * kTileRows + lane;
       store(cell, hidden ? splat(-kInfinity) : load(cell));
-    }
-  }
-}
-
-void Logits::hide_future(const Tile& tile, float* logits) const {
-  const Index lead = diagonal(context_.problem, context_.block, tile);
-  for (Index key = clamp(lead + 1, 0, tile.keys); key < tile.keys; ++key) {
-    const int hidden_rows = static_cast<int>(smaller(key - lead, tile.width));
-    for (int lane = 0; lane < hidden_rows; lane += kLanes) {
-      float* cell = logits + key * kTileRows + lane;
-      store(cell, lane_indices() + lane < hidden_rows ? splat(-kInfinity) : load(cell));
     }
   }
 }

@@ -25,19 +25,43 @@ inline Matrix matrix_of(const float* data, Index rows, Index columns, Index row_
 }
 
 inline Matrix take_rows(Matrix matrix, Index first, Index count = 1) {
-  matrix.data += first * matrix.row_stride * matrix.element_bytes;
+  if (matrix.row_ids) {
+    matrix.row_ids += first;
+  } else {
+    matrix.data += first * matrix.row_stride * matrix.element_bytes;
+  }
   matrix.rows = count;
   return matrix;
 }
 
-inline Matrix take_columns(Matrix matrix, Index first, Index count) {
-  matrix.data += first * matrix.column_stride * matrix.element_bytes;
-  matrix.columns = count;
+// The rows first + ids[0], first + ids[1], ...; or, without ids, those from `first` on.
+inline Matrix pick_rows(Matrix matrix, Index first, Index count, const Id* ids) {
+  matrix = take_rows(matrix, first, count);
+  if (matrix.row_stride != 0) matrix.row_ids = ids;
   return matrix;
 }
 
 inline Matrix transposed(const Matrix& m) {
-  return {m.data, m.dtype, m.element_bytes, m.columns, m.rows, m.column_stride, m.row_stride};
+  return {m.data,          m.dtype,      m.element_bytes, m.columns, m.rows,
+          m.column_stride, m.row_stride, m.column_ids,    m.row_ids};
+}
+
+inline Matrix take_columns(const Matrix& matrix, Index first, Index count) {
+  return transposed(take_rows(transposed(matrix), first, count));
+}
+
+inline Matrix pick_columns(const Matrix& matrix, Index first, Index count, const Id* ids) {
+  return transposed(pick_rows(transposed(matrix), first, count, ids));
+}
+
+inline bool is_listed(const Matrix& matrix) { return matrix.row_ids || matrix.column_ids; }
+
+// In elements, from `data`.
+inline Index row_offset(const Matrix& m, Index row) {
+  return (m.row_ids ? m.row_ids[row] : row) * m.row_stride;
+}
+inline Index column_offset(const Matrix& m, Index column) {
+  return (m.column_ids ? m.column_ids[column] : column) * m.column_stride;
 }
 
 // Copies `source` into rows that are `stride` apart. Floating-point elements become float32; integers

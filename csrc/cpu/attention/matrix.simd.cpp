@@ -31,12 +31,20 @@ struct Float16 {
   }
 };
 
+// Listed rows may lie anywhere in memory, where the processor cannot foresee them.
+SIZEGEN_INLINE void prefetch_later_row(const Matrix& matrix, Index row) {
+  constexpr Index kAhead = 12;
+  if (matrix.row_ids && row + kAhead < matrix.rows)
+    __builtin_prefetch(matrix.data + row_offset(matrix, row + kAhead) * matrix.element_bytes);
+}
+
 template <class Format>
 void widen(const Matrix source, float* destination, Index stride) {
   const auto* from = reinterpret_cast<const typename Format::Element*>(source.data);
-  const Index whole = source.column_stride <= 1 ? source.columns / kLanes * kLanes : 0;
+  const Index whole = source.column_stride <= 1 && !source.column_ids ? source.columns / kLanes * kLanes : 0;
   for (Index row = 0; row < source.rows; ++row) {
-    const auto* elements = from + row * source.row_stride;
+    prefetch_later_row(source, row);
+    const auto* elements = from + row_offset(source, row);
     float* to = destination + row * stride;
     if (source.column_stride == 1) {
       for (Index column = 0; column < whole; column += kLanes)
@@ -46,7 +54,7 @@ void widen(const Matrix source, float* destination, Index stride) {
       for (Index column = 0; column < whole; column += kLanes) store(to + column, repeated);
     }
     for (Index column = whole; column < source.columns; ++column) {
-      const std::uint32_t bits = Format::scalar(elements + column * source.column_stride);
+      const std::uint32_t bits = Format::scalar(elements + column_offset(source, column));
       __builtin_memcpy(to + column, &bits, sizeof bits);
     }
   }
@@ -86,18 +94,19 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
 
 // `source` has contiguous rows.
 void read_transposed(const Matrix& source, float* destination, Index stride) {
-  if (source.element_bytes == sizeof(float)) {
+  if (source.element_bytes == sizeof(float) && !source.row_ids) {
     const auto* from = reinterpret_cast<const float*>(source.data);
     return transpose(from, source.row_stride, source.rows, source.columns, destination, stride);
   }
-  constexpr Index kRows = 16, kColumns = 64;
-  alignas(64) float staged[kRows * kColumns];
-  for (Index row = 0; row < source.rows; row += kRows) {
-    for (Index column = 0; column < source.columns; column += kColumns) {
-      const Index rows = smaller(kRows, source.rows - row),
-                  columns = smaller(kColumns, source.columns - column);
-      read_by_rows(take_columns(take_rows(source, row, rows), column, columns), staged, kColumns);
-      transpose(staged, kColumns, rows, columns, destination + column * stride + row, stride);
+  constexpr Index kStaged = 1024;
+  const Index width = source.columns <= 16 ? 16 : 64, height = kStaged / width;
+  alignas(64) float staged[kStaged];
+  for (Index row = 0; row < source.rows; row += height) {
+    for (Index column = 0; column < source.columns; column += width) {
+      const Index rows = smaller(height, source.rows - row),
+                  columns = smaller(width, source.columns - column);
+      read_by_rows(take_columns(take_rows(source, row, rows), column, columns), staged, width);
+      transpose(staged, width, rows, columns, destination + column * stride + row, stride);
     }
   }
 }
@@ -122,11 +131,12 @@ Words to_float16(Floats x) {
 template <class Element, class Narrow>
 void write_as(const float* source, Index stride, const Matrix destination, Narrow narrow) {
   for (Index row = 0; row < destination.rows; ++row) {
-    Element* to = reinterpret_cast<Element*>(destination.data) + row * destination.row_stride;
+    prefetch_later_row(destination, row);
+    Element* to = reinterpret_cast<Element*>(destination.data) + row_offset(destination, row);
     for (Index column = 0; column < destination.columns; column += kLanes) {
       const float* from = source + row * stride + column;
       const Index count = smaller(kLanes, destination.columns - column);
-      if (count == kLanes && destination.column_stride == 1) {
+      if (count == kLanes && destination.column_stride == 1 && !destination.column_ids) {
         const auto narrowed = narrow(load(from));
         __builtin_memcpy(to + column, &narrowed, sizeof narrowed);
         continue;
@@ -135,7 +145,7 @@ void write_as(const float* source, Index stride, const Matrix destination, Narro
       for (Index lane = 0; lane < count; ++lane) values[lane] = from[lane];
       const auto narrowed = narrow(values);
       for (Index lane = 0; lane < count; ++lane)
-        to[(column + lane) * destination.column_stride] = narrowed[lane];
+        to[column_offset(destination, column + lane)] = narrowed[lane];
     }
   }
 }
@@ -143,7 +153,7 @@ void write_as(const float* source, Index stride, const Matrix destination, Narro
 }  // namespace
 
 void read(const Matrix& source, float* destination, Index stride) {
-  if (source.row_stride == 1 && source.column_stride > 1) {
+  if (source.row_stride == 1 && !source.row_ids && source.column_stride > 1) {
     read_transposed(transposed(source), destination, stride);
   } else {
     read_by_rows(source, destination, stride);
@@ -171,19 +181,21 @@ void write(const float* source, Index stride, const Matrix& destination) {
 }
 
 void add_into(const float* source, Index stride, const Matrix& destination) {
-  const Index columns = destination.columns, step = destination.column_stride;
-  const Index whole = step == 1 ? columns / kLanes * kLanes : 0;
+  const Index columns = destination.columns;
+  const Index whole =
+      destination.column_stride == 1 && !destination.column_ids ? columns / kLanes * kLanes : 0;
   for (Index row = 0; row < destination.rows; ++row) {
     const float* from = source + row * stride;
-    float* to = reinterpret_cast<float*>(destination.data) + row * destination.row_stride;
+    float* to = reinterpret_cast<float*>(destination.data) + row_offset(destination, row);
     for (Index column = 0; column < whole; column += kLanes) accumulate(to + column, load(from + column));
-    for (Index column = whole; column < columns; ++column) to[column * step] += from[column];
+    for (Index column = whole; column < columns; ++column)
+      to[column_offset(destination, column)] += from[column];
   }
 }
 
 void prefetch(const Matrix& matrix) {
   const Matrix lines = matrix.column_stride == 1 ? matrix : transposed(matrix);
-  if (lines.column_stride != 1 || lines.row_stride == 0) return;
+  if (lines.column_stride != 1 || lines.row_stride == 0 || is_listed(lines)) return;
   const Index bytes = lines.columns * lines.element_bytes;
   for (Index row = 0; row < lines.rows; ++row) {
     const char* start = lines.data + row * lines.row_stride * lines.element_bytes;
@@ -192,7 +204,7 @@ void prefetch(const Matrix& matrix) {
 }
 
 FloatRows float_rows(const Matrix& source, Arena& arena, bool reused) {
-  const bool contiguous = source.column_stride == 1 || source.columns == 1;
+  const bool contiguous = (source.column_stride == 1 || source.columns == 1) && !is_listed(source);
   if (source.dtype == Dtype::kFloat32 && contiguous && (source.row_stride <= source.columns || !reused))
     return {reinterpret_cast<const float*>(source.data), source.row_stride};
   float* copy = arena.floats(source.rows * source.columns);

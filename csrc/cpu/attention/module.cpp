@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "ordering.h"
 #include "passes.h"
 
 namespace py = pybind11;
@@ -22,6 +23,7 @@ namespace sizegen::attention {
   Merge merge;                                     \
   Finish finish;                                   \
   AddSums pool_by_key_weights, differentiate;      \
+  Sift sift;                                       \
   SIZEGEN_FOR_EACH_TERM(SIZEGEN_DECLARE_TERM, isa) \
   }
 SIZEGEN_FOR_EACH_ISA(SIZEGEN_DECLARE_KERNELS)
@@ -31,7 +33,7 @@ namespace {
 Kernels kernels_for(const std::string& name) {
 #define SIZEGEN_MATCH_KERNELS(isa) \
   if (name == #isa)                \
-    return {isa::attend, isa::merge, isa::finish, isa::pool_by_key_weights, isa::differentiate};
+    return {isa::attend, isa::merge, isa::finish, isa::pool_by_key_weights, isa::differentiate, isa::sift};
   SIZEGEN_FOR_EACH_ISA(SIZEGEN_MATCH_KERNELS)
   throw py::value_error("no kernels for the instruction set " + name);
 }
@@ -96,9 +98,8 @@ class Call {
     problem.seed = static_cast<std::uint64_t>(call["seed"].cast<std::int64_t>());
     problem.upstream_is_pooled = call["pool"].cast<bool>();
 
-    const Array plan = view(call["plan"]);
-    problem.plan = reinterpret_cast<const PlannedTile*>(plan.data);
-    problem.planned_tiles = plan.size[2];
+    const auto plan = call["plan"].cast<py::tuple>();
+    problem.plan = {view(plan[0]), view(plan[1]), view(plan[2]), view(plan[3]), plan[4].cast<Index>()};
     for (const auto& [name, array] : call["arrays"].cast<py::dict>()) array_called(text(name)) = view(array);
   }
 
@@ -149,6 +150,16 @@ void run(const py::dict& call, const std::string& instruction_set, ThreadPool po
   kPass(Call(call, instruction_set).problem, kernels_for(instruction_set), pool);
 }
 
+py::tuple sift(const py::dict& call, const std::string& instruction_set, ThreadPool pool) {
+  const Sifted sifted = run_sift(Call(call, instruction_set).problem, kernels_for(instruction_set), pool);
+  return py::make_tuple(py::array(sifted.keys.size(), sifted.keys.data()),
+                        py::array(sifted.stops.size(), sifted.stops.data()));
+}
+
+void order(py::handle points, const std::vector<Index>& bounds, py::handle order, ThreadPool pool) {
+  order_points(view(points), bounds, reinterpret_cast<Id*>(view(order).data), pool);
+}
+
 }  // namespace
 }  // namespace sizegen::attention
 
@@ -160,4 +171,6 @@ PYBIND11_MODULE(_attention_cpu, module) {
   module.def("supported_instruction_sets", &sizegen::supported_instruction_sets);
   module.def("forward", &run<run_forward>);
   module.def("backward", &run<run_backward>);
+  module.def("sift", &sift);
+  module.def("order_points", &order);
 }

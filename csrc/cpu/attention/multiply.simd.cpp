@@ -12,7 +12,7 @@
 namespace sizegen::attention::SIZEGEN_ISA {
 namespace {
 
-struct Product {
+struct Multiplication {
   const float* a;
   Index a_row_stride, a_step_stride;
   const float* b;
@@ -33,7 +33,7 @@ constexpr int patch_rows(int vectors) {
 }
 
 template <int kRows, int kVectors>
-SIZEGEN_INLINE void multiply_patch(const Product& product, const float* a, const float* b, float* c) {
+SIZEGEN_INLINE void multiply_patch(const Multiplication& product, const float* a, const float* b, float* c) {
   Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 2
   for (Index step = 0; step < product.steps; ++step) {
@@ -70,8 +70,8 @@ SIZEGEN_INLINE void multiply_patch(const Product& product, const float* a, const
 
 // Covers the rows from `row` on with patches of kRows, and what remains with shorter ones.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_strip(const Product& shared, Index row, Index vector) {
-  const Product product = shared;
+__attribute__((noinline)) void multiply_strip(const Multiplication& shared, Index row, Index vector) {
+  const Multiplication product = shared;
   for (; row + kRows <= product.rows; row += kRows) {
     multiply_patch<kRows, kVectors>(product, product.a + row * product.a_row_stride,
                                     product.b + vector * kLanes,
@@ -83,7 +83,7 @@ __attribute__((noinline)) void multiply_strip(const Product& shared, Index row, 
 }
 
 template <int kVectors = kWidestPatch>
-void multiply(const Product& product, Index vector = 0) {
+void multiply(const Multiplication& product, Index vector = 0) {
   for (Index left; (left = product.vectors - vector) >= kVectors; vector += kVectors) {
     if (kVectors > 2 && left == kVectors + 1) break;  // a strip of one vector is bound by its loads
     multiply_strip<patch_rows(kVectors), kVectors>(product, 0, vector);

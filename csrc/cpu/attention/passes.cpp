@@ -1,5 +1,6 @@
 #include "passes.h"
 
+#include <algorithm>
 #include <deque>
 #include <vector>
 
@@ -25,6 +26,8 @@ constexpr BlockShape kLargestWholeRows{512, kMostKeysInWholeRows};
 constexpr BlockShape kSmallestWholeRows{256, kMostKeysInWholeRows};
 constexpr Index kFewestWholeRows = 4096;
 constexpr Index kFewestFeaturesToSkip = 8;
+
+constexpr BlockShape kSiftedBlock{kTileRows, 2048};
 
 constexpr Index kBlocksPerRun = 16;
 
@@ -107,7 +110,7 @@ struct ForwardResults {
 void sum_blocks(const Problem& problem, const Schedule& schedule, AddSums* kernel, ThreadPool pool) {
   const auto compute = [&](Index job, Arena& scratch, Deferred& deferred) {
     const FlushDenormals flush;
-    schedule.for_each_block(job, [&](const Block& block) {
+    schedule.for_each_block(job, deferred, [&](const Block& block) {
       scratch.reset();
       kernel(problem, block, {scratch, deferred});
     });
@@ -116,13 +119,23 @@ void sum_blocks(const Problem& problem, const Schedule& schedule, AddSums* kerne
   ordered_parallel_for<Arena, Deferred>(pool, schedule.jobs(), compute, commit);
 }
 
+bool rows_start_at_their_origins(const Plan& plan) {
+  const auto* const tiles = reinterpret_cast<const PlannedTile*>(plan.tiles.data);
+  const auto starts_there = [](const PlannedTile& tile) {
+    return tile.key == tile.origin && tile.key_stop > tile.key;
+  };
+  return !plan.key_order.data && !plan.visits.data &&
+         std::all_of(tiles, tiles + plan.tiles.size[2], starts_there);
+}
+
 // Blocks of whole rows are large, so there must be enough rows to occupy the threads.
 bool pools_by_key_weights(const Problem& problem) {
   const Index* shape = problem.query.size;
   const Index features = problem.value.size[3];
   return !problem.output.data && features >= kFewestFeaturesToSkip &&
          shape[0] * shape[1] * shape[2] >= kFewestWholeRows &&
-         problem.key.size[2] <= std::min(kMostKeysInWholeRows, features * kWholeRowKeysPerFeature);
+         problem.key.size[2] <= std::min(kMostKeysInWholeRows, features * kWholeRowKeysPerFeature) &&
+         rows_start_at_their_origins(problem.plan);
 }
 
 void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool pool) {
@@ -130,7 +143,7 @@ void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool
 
   const auto compute = [&](Index job, Arena& scratch, ForwardResults& results) {
     const FlushDenormals flush;
-    schedule.for_each_block(job, [&](const Block& block) {
+    schedule.for_each_block(job, results.deferred, [&](const Block& block) {
       scratch.reset();
       const Workspace workspace{scratch, results.deferred};
       const bool has_all_keys = block.opens && block.closes;
@@ -189,6 +202,37 @@ void run_backward(Problem problem, const Kernels& kernels, ThreadPool pool) {
       if (operand->per_head) parameters.emplace_back(operand->gradient, *term->kind);
   sum_blocks(problem, Schedule(problem, kLargestBackward, kSmallestBackward), kernels.differentiate, pool);
   for (const DoubleTotals& totals : parameters) totals.add_to_original();
+}
+
+Sifted run_sift(const Problem& problem, const Kernels& kernels, ThreadPool pool) {
+  struct Results {
+    Deferred deferred;
+    Sifted sifted;
+  };
+  const Schedule schedule(problem, kSiftedBlock, kSiftedBlock);
+  const auto compute = [&](Index job, Arena& scratch, Results& results) {
+    const FlushDenormals flush;
+    auto& [keys, stops] = results.sifted;
+    schedule.for_each_block(job, results.deferred, [&](const Block& block) {
+      scratch.reset();
+      const Index before = keys.size();
+      keys.resize(before + block.keys);
+      if (block.keys)
+        keys.resize(before + kernels.sift(problem, block, {scratch, results.deferred}, &keys[before]));
+      if (block.closes) stops.push_back(keys.size());
+    });
+  };
+  Sifted all;
+  const auto commit = [&](Arena&, Results& results) {
+    auto& [keys, stops] = results.sifted;
+    for (const Index stop : stops) all.stops.push_back(all.keys.size() + stop);
+    all.keys.insert(all.keys.end(), keys.begin(), keys.end());
+    keys.clear();
+    stops.clear();
+    results.deferred.commit();
+  };
+  ordered_parallel_for<Arena, Results>(pool, schedule.jobs(), compute, commit);
+  return all;
 }
 
 }  // namespace sizegen::attention

@@ -16,7 +16,11 @@ class Points {
         keys_(key_rows(inputs.operand("key_points").values, context)),
         query_lanes_(context.scratch.floats(dimensions_ * kTileRows)) {
     const Block& block = context.block;
-    for (Index key = 0; key < block.keys; ++key) key_extent_ = extent(keys_[key], dimensions_, key_extent_);
+    if (keys_.stride == dimensions_) {
+      key_extent_ = extent(keys_.data, block.keys * dimensions_, 0);
+    } else {
+      for (Index key = 0; key < block.keys; ++key) key_extent_ = extent(keys_[key], dimensions_, key_extent_);
+    }
     if (const Array& rests = inputs.operand("points_rest").values; rests.data) {
       query_rests_ = block_rows(rests, block);
       key_rests_ = key_rows(inputs.operand("key_points_rest").values, context);
@@ -46,8 +50,18 @@ class Points {
   template <class Visit>
   void for_each_distance(const Tile& tile, Visit visit) const {
     if (extreme_) return sweep_extreme(tile, visit);
-    rest_lanes_ ? sweep_by_dimensions<true>(tile, visit) : sweep_by_dimensions<false>(tile, visit);
+    rest_lanes_ ? sweep_by_dimensions<true, true>(tile, visit)
+                : sweep_by_dimensions<false, true>(tile, visit);
   }
+
+  // The same with squared distances, which may leave float32's range if the tile `is_extreme`.
+  template <class Visit>
+  void for_each_square(const Tile& tile, Visit visit) const {
+    rest_lanes_ ? sweep_by_dimensions<true, false>(tile, visit)
+                : sweep_by_dimensions<false, false>(tile, visit);
+  }
+
+  bool is_extreme() const { return extreme_; }
 
   // The gradient of a distance, divided by it; 0 at distance 0.
   static Floats pull(Floats gradient, Floats distance) {
@@ -69,7 +83,15 @@ class Points {
 
   // The largest magnitude among these values and `so_far`, apart from NaN.
   static float extent(const float* values, Index count, float so_far) {
-    for (Index index = 0; index < count; ++index) {
+    Floats largest = {};
+    const Index whole = count / kLanes * kLanes;
+    for (Index index = 0; index < whole; index += kLanes) {
+      const Floats magnitudes = abs(load(values + index));
+      largest = magnitudes > largest ? magnitudes : largest;
+    }
+    for (int lane = 0; whole && lane < kLanes; ++lane)
+      so_far = largest[lane] > so_far ? largest[lane] : so_far;
+    for (Index index = whole; index < count; ++index) {
       const float magnitude = __builtin_fabsf(values[index]);
       so_far = magnitude > so_far ? magnitude : so_far;
     }
@@ -98,18 +120,18 @@ class Points {
     return result;
   }
 
-  template <bool kRests, class Visit>
+  template <bool kRests, bool kRoot, class Visit>
   void sweep_by_dimensions(const Tile& tile, Visit visit) const {
     switch (dimensions_) {
-      case 1: return sweep<1, kRests>(tile, visit);
-      case 2: return sweep<2, kRests>(tile, visit);
-      case 3: return sweep<3, kRests>(tile, visit);
-      default: return sweep_any<kRests>(tile, visit);
+      case 1: return sweep<1, kRests, kRoot>(tile, visit);
+      case 2: return sweep<2, kRests, kRoot>(tile, visit);
+      case 3: return sweep<3, kRests, kRoot>(tile, visit);
+      default: return sweep_any<kRests, kRoot>(tile, visit);
     }
   }
 
   // Keeps the query points in registers.
-  template <int kDimensions, bool kRests, class Visit>
+  template <int kDimensions, bool kRests, bool kRoot, class Visit>
   void sweep(const Tile tile, Visit visit) const {
     const Axis<kRests> first_axis = axis_of<kRests>(tile, 0);
     for (int lane = 0; lane < tile.width; lane += kLanes) {
@@ -127,12 +149,12 @@ class Points {
         Floats squared = first * first;
         for (int axis = 1; axis < kDimensions; ++axis)
           squared = fma(difference(axis), difference(axis), squared);
-        visit(key * kTileRows + lane, kDimensions == 1 ? abs(first) : sqrt(squared));
+        visit(key * kTileRows + lane, !kRoot ? squared : kDimensions == 1 ? abs(first) : sqrt(squared));
       }
     }
   }
 
-  template <bool kRests, class Visit>
+  template <bool kRests, bool kRoot, class Visit>
   void sweep_any(const Tile tile, Visit visit) const {
     for (int lane = 0; lane < tile.width; lane += kLanes) {
       for_each_key_run(tile, [&](auto run, int key) {
@@ -144,7 +166,8 @@ class Points {
             squared[i] = fma(difference, difference, squared[i]);
           }
         }
-        for (int i = 0; i < run.value; ++i) visit((key + i) * kTileRows + lane, sqrt(squared[i]));
+        for (int i = 0; i < run.value; ++i)
+          visit((key + i) * kTileRows + lane, kRoot ? sqrt(squared[i]) : squared[i]);
       });
     }
   }

@@ -7,6 +7,7 @@
 namespace sizegen::attention {
 
 using Index = std::int64_t;
+using Id = std::int32_t;  // of a token, in a list
 
 // A block is worked through in tiles of this many rows and keys. A tile of floats fills half of a 32 KB
 // L1 cache, and one key's rows in a byte panel fill one cache line.
@@ -26,13 +27,14 @@ struct Array {
   Index stride[4];
 };
 
-// A rectangle in the last two dimensions of an Array.
+// A rectangle in the last two dimensions of an Array; or, where it has ids, those rows or columns of one.
 struct Matrix {
   char* data;
   Dtype dtype;
   int element_bytes;
   Index rows, columns;
   Index row_stride, column_stride;
+  const Id *row_ids = nullptr, *column_ids = nullptr;
 };
 
 // One tensor of a term, and the buffer for its gradient. Its shape follows from its role, in
@@ -76,6 +78,13 @@ struct PlannedTile {
   Index key, key_stop;
   Index origin;  // the key in column 0 of a panel
   Index segment;
+  Index first_visit;
+};
+
+// `Plan` in the same file. What it does not list has null data.
+struct Plan {
+  Array tiles, row_order, key_order, visits;
+  Index width;
 };
 
 struct Problem {
@@ -85,8 +94,7 @@ struct Problem {
   float scale;
   bool causal;
   Index first_row;
-  const PlannedTile* plan;
-  Index planned_tiles;
+  Plan plan;
   Array log_mass, row_weight;
   double dropout;
   std::uint64_t seed;
@@ -105,7 +113,10 @@ struct Block {
   Index group;  // the first index of the pooled output: the segment, or else the batch
   Index row, rows;
   Index key, keys;
+  // Tokens that are not consecutive are listed here, and `row` or `key` is then 0.
+  const Id *row_ids, *key_ids;
   const PlannedTile* tiles;  // of its rows
+  Index place;               // of the first key, among those that the plan's tiles count
   Index column;              // of the first key, in a panel
   bool opens, closes;        // whether these are the first and the last keys of these rows
 };

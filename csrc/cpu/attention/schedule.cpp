@@ -1,6 +1,7 @@
 #include "schedule.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace sizegen::attention {
 namespace {
@@ -11,6 +12,18 @@ constexpr double kPairsPerJob = 1 << 15;
 // What a block costs to set up, and the fewest rows that it pays for.
 constexpr Index kSetupPairs = 512;
 constexpr Index kFewestRows = 16;
+
+const Id* ids_of(const Array& order, Index batch) {
+  return order.data ? reinterpret_cast<const Id*>(order.data) + batch * order.stride[2] : nullptr;
+}
+
+// Consecutive tokens are read in place, and take the terms' faster ways.
+void set_tokens(const Id* ids, Index count, Index& first, const Id*& list) {
+  const bool consecutive =
+      std::adjacent_find(ids, ids + count, [](Id a, Id b) { return b != a + 1; }) == ids + count;
+  first = consecutive && count > 0 ? ids[0] : 0;
+  list = consecutive ? nullptr : ids;
+}
 
 }  // namespace
 
@@ -25,48 +38,104 @@ Schedule::Schedule(const Problem& problem, BlockShape largest, BlockShape smalle
       shape_.keys /= 2;
     }
   }
-  double pairs = static_cast<double>(kSetupPairs * blocks_per_head_);
-  for (const Strip& strip : strips_)
-    pairs += static_cast<double>(std::max(strip.rows, kFewestRows) * strip.keys);
-  if (pairs > 0) blocks_per_job_ = std::max<Index>(1, kPairsPerJob * blocks_per_head_ / pairs);
+  double pairs = static_cast<double>(kSetupPairs * blocks());
+  const double uses = static_cast<double>(first_blocks_.size() - 1) / (first_strips_.size() - 1);
+  for (const Strip& strip : strips_) pairs += uses * std::max(strip.rows, kFewestRows) * strip.keys;
+  if (pairs > 0) blocks_per_job_ = std::max<Index>(1, kPairsPerJob * blocks() / pairs);
 }
 
 void Schedule::cut() {
+  const Plan& plan = problem_.plan;
+  // Tiles can share a block if their places mean the same keys. Those of a list are each tile's own.
+  const auto joins = [&](const PlannedTile& first, const PlannedTile& next) {
+    if (next.segment != first.segment) return false;
+    if (!plan.key_order.data && !plan.visits.data) return true;
+    return plan.visits.data && next.first_visit == first.first_visit && next.key_stop == first.key_stop;
+  };
+  const auto blocks_of = [&](const Strip& strip) {
+    return std::max<Index>(1,
+                           (strip.keys + shape_.keys - 1) / shape_.keys);  // rows with no key are written too
+  };
+
   strips_.clear();
-  blocks_per_head_ = 0;
-  const PlannedTile* const end = problem_.plan + problem_.planned_tiles;
-  for (const PlannedTile *first = problem_.plan, *next = first; first != end; first = next) {
-    Strip strip{first, 0, 0, blocks_per_head_};
-    for (; next != end && next->segment == first->segment && strip.rows < shape_.rows; ++next) {
-      strip.rows = next->row_stop - first->row;
-      strip.keys = std::max(strip.keys, next->key_stop - first->key);
+  first_strips_.assign(1, 0);
+  const auto* first = reinterpret_cast<const PlannedTile*>(plan.tiles.data);
+  for (Index own = 0; own < plan.tiles.size[0] * plan.tiles.size[1]; ++own) {
+    Index blocks = 0;
+    for (const PlannedTile *const end = first + plan.tiles.size[2], *next = first; first != end;
+         first = next) {
+      Strip strip{first, 0, 0, blocks};
+      do {
+        strip.rows = next->row_stop - first->row;
+        strip.keys = std::max(strip.keys, next->key_stop - first->key);
+      } while (++next != end && joins(*first, *next) && strip.rows < shape_.rows);
+      strips_.push_back(strip);
+      blocks += blocks_of(strip);
     }
-    strips_.push_back(strip);
-    blocks_per_head_ += (strip.keys + shape_.keys - 1) / shape_.keys;
+    first_strips_.push_back(strips_.size());
+  }
+
+  first_blocks_.assign(1, 0);
+  for (Index batch = 0; batch < problem_.query.size[0] && !strips_.empty(); ++batch) {
+    for (Index head = 0; head < problem_.query.size[1]; ++head) {
+      const Strip& last = strips_[first_strips_[plan_of(batch, head) + 1] - 1];
+      first_blocks_.push_back(first_blocks_.back() + last.first_block + blocks_of(last));
+    }
   }
 }
 
-Block Schedule::block(Index index) const {
-  const Index heads = problem_.query.size[1];
-  const Index batch_and_head = index / blocks_per_head_, in_head = index % blocks_per_head_;
-  const auto starts_later = [](Index block, const Strip& strip) { return block < strip.first_block; };
-  const Strip& strip = *std::prev(std::upper_bound(strips_.begin(), strips_.end(), in_head, starts_later));
+Index Schedule::plan_of(Index batch, Index head) const {
+  const Index* const size = problem_.plan.tiles.size;
+  return (size[0] == 1 ? 0 : batch) * size[1] + (size[1] == 1 ? 0 : head);
+}
 
-  Block block;
+Block Schedule::block(Index index, Deferred& owner) const {
+  const Index heads = problem_.query.size[1];
+  const auto first_block = std::prev(std::upper_bound(first_blocks_.begin(), first_blocks_.end(), index));
+  const Index batch_and_head = first_block - first_blocks_.begin(), in_head = index - *first_block;
+
+  Block block{};
   block.batch = batch_and_head / heads;
   block.head = batch_and_head % heads;
   block.key_head = block.head / (heads / problem_.key.size[1]);
+  const Index* const own = &first_strips_[plan_of(block.batch, block.head)];
+  const auto starts_later = [](Index block, const Strip& strip) { return block < strip.first_block; };
+  const Strip& strip =
+      std::upper_bound(strips_.data() + own[0], strips_.data() + own[1], in_head, starts_later)[-1];
+
   block.group = block.batch + strip.tiles->segment;  // one of them is 0
   block.tiles = strip.tiles;
   block.row = strip.tiles->row;
   block.rows = strip.rows;
+  if (const Id* order = ids_of(problem_.plan.row_order, block.batch))
+    set_tokens(order + block.row, block.rows, block.row, block.row_ids);
   const Index earlier_keys = (in_head - strip.first_block) * shape_.keys;
-  block.key = strip.tiles->key + earlier_keys;
+  block.place = strip.tiles->key + earlier_keys;
   block.keys = std::min(shape_.keys, strip.keys - earlier_keys);
+  find_keys(block, owner);
   block.column = block.key - strip.tiles->origin;
   block.opens = earlier_keys == 0;
   block.closes = earlier_keys + block.keys == strip.keys;
   return block;
+}
+
+void Schedule::find_keys(Block& block, Deferred& owner) const {
+  const Plan& plan = problem_.plan;
+  const Id* const order = ids_of(plan.key_order, block.batch);
+  block.key = block.place;
+  if (!plan.visits.data) {
+    if (order) set_tokens(order + block.place, block.keys, block.key, block.key_ids);
+    return;
+  }
+  const Id* const visits = ids_of(plan.visits, 0) + block.tiles->first_visit;
+  Id* const ids = owner.ids(block.keys);
+  for (Index done = 0, count; done < block.keys; done += count) {
+    const Index place = block.place + done, first = visits[place / plan.width] + place % plan.width;
+    count = std::min(block.keys - done, plan.width - place % plan.width);
+    order ? void(std::copy_n(order + first, count, ids + done))
+          : std::iota(ids + done, ids + done + count, first);
+  }
+  set_tokens(ids, block.keys, block.key, block.key_ids);
 }
 
 }  // namespace sizegen::attention

@@ -42,7 +42,7 @@ struct TermContext {
 
   // The block's part of a matrix that has a column for each key of a segment.
   Matrix pairs(const Matrix& panel) const {
-    return take_columns(take_rows(panel, block.row, block.rows), block.column, block.keys);
+    return pick_columns(own_rows(panel, block), block.column, block.keys, block.key_ids);
   }
 };
 

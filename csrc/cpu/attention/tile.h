@@ -26,20 +26,34 @@ SIZEGEN_INLINE void for_each_row_tile(Index count, Visit visit) {
   }
 }
 
-// How far the tile's first row is past its first key, in the whole problem.
-inline Index diagonal(const Problem& problem, const Block& block, const Tile& tile) {
-  return problem.first_row + block.row + tile.row - (block.key + tile.key);
+inline bool is_listed(const Block& block) { return block.row_ids || block.key_ids; }
+
+// The position of one of the block's rows or keys, in the whole problem.
+inline Index row_position(const Problem& problem, const Block& block, Index row) {
+  return problem.first_row + (block.row_ids ? block.row_ids[row] : block.row + row);
+}
+inline Index key_position(const Block& block, Index key) {
+  return block.key_ids ? block.key_ids[key] : block.key + key;
 }
 
-// How many of the block's keys a tile of rows visits.
-inline Index visible_keys(const Block& block, const Tile& rows) {
-  return clamp(block.tiles[rows.row / kTileRows].key_stop - block.key, 0, block.keys);
+// How far the tile's first row is past its first key.
+inline Index diagonal(const Problem& problem, const Block& block, const Tile& tile) {
+  return row_position(problem, block, tile.row) - key_position(block, tile.key);
+}
+
+// The end of the block's keys that a tile of rows visits, and their start, rounded down to a whole tile.
+inline Index visited_end(const Block& block, const Tile& rows) {
+  return clamp(block.tiles[rows.row / kTileRows].key_stop - block.place, 0, block.keys);
+}
+inline Index visited_start(const Block& block, const Tile& rows) {
+  const Index first = block.tiles[rows.row / kTileRows].key - block.place;
+  return first >= block.keys ? block.keys : first <= 0 ? 0 : first / kTileKeys * kTileKeys;
 }
 
 template <class Visit>
 SIZEGEN_INLINE void for_each_key_tile(const Block& block, Tile tile, Visit visit) {
-  const Index end = visible_keys(block, tile);
-  for (; tile.key < end; tile.key += kTileKeys) {
+  const Index end = visited_end(block, tile);
+  for (tile.key = visited_start(block, tile); tile.key < end; tile.key += kTileKeys) {
     tile.keys = static_cast<int>(smaller(kTileKeys, end - tile.key));
     visit(tile);
   }
@@ -88,23 +102,31 @@ inline void lanes_to_rows(const float* lanes, Index features, const Tile& tile, 
   read(transposed(matrix_of(lanes, features, tile.rows, kTileRows)), rows, features);
 }
 
+// Of a matrix that has a row for each query, or for each key.
+inline Matrix own_rows(const Matrix& matrix, const Block& block) {
+  return pick_rows(matrix, block.row, block.rows, block.row_ids);
+}
+inline Matrix own_keys(const Matrix& matrix, const Block& block) {
+  return pick_rows(matrix, block.key, block.keys, block.key_ids);
+}
+
 // The block's entries of an array that is (B|1, L), as a column.
 inline Matrix row_values(const Array& array, const Block& block) {
-  return take_rows(transposed(take_rows(matrix_of(array), block.batch)), block.row, block.rows);
+  return own_rows(transposed(take_rows(matrix_of(array), block.batch)), block);
 }
 
 // The block's shifts (`which` is 0) or reciprocal sums (1), as a column.
 inline Matrix row_statistics(const Problem& problem, const Block& block, int which) {
   const Matrix head = take_rows(matrix_of(problem.statistics, which, block.batch), block.head);
-  return take_rows(transposed(head), block.row, block.rows);
+  return own_rows(transposed(head), block);
 }
 
 // The block's part of an array that is (B|1, H|1, L, ...) or (B|1, H|1, S, ...).
 inline Matrix block_rows(const Array& array, const Block& block) {
-  return take_rows(matrix_of(array, block.batch, block.head), block.row, block.rows);
+  return own_rows(matrix_of(array, block.batch, block.head), block);
 }
 inline Matrix block_keys(const Array& array, const Block& block, Index head) {
-  return take_rows(matrix_of(array, block.batch, head), block.key, block.keys);
+  return own_keys(matrix_of(array, block.batch, head), block);
 }
 
 // The block's row of an array that is (B or G, H, Ev).

@@ -41,14 +41,18 @@ struct Addend {
 template <class Number>
 void add(const Addend& addend) {
   const Matrix& to = addend.destination;
+  constexpr Index kAhead = 12;
+  Number* const first = reinterpret_cast<Number*>(to.data);
   for (Index row = 0; row < to.rows; ++row) {
     const Number* __restrict source = static_cast<const Number*>(addend.source) + row * addend.row_stride;
-    Number* __restrict destination = reinterpret_cast<Number*>(to.data) + row * to.row_stride;
-    if (to.column_stride == 1) {
+    Number* __restrict destination = first + (to.row_ids ? to.row_ids[row] : row) * to.row_stride;
+    if (to.row_ids && row + kAhead < to.rows)
+      __builtin_prefetch(first + to.row_ids[row + kAhead] * to.row_stride, 1);
+    if (to.column_stride == 1 && !to.column_ids) {
       for (Index column = 0; column < to.columns; ++column) destination[column] += source[column];
     } else {
       for (Index column = 0; column < to.columns; ++column)
-        destination[column * to.column_stride] += source[column];
+        destination[(to.column_ids ? to.column_ids[column] : column) * to.column_stride] += source[column];
     }
   }
 }
@@ -111,6 +115,8 @@ double* Deferred::doubles(const Matrix& destination) {
   state_->addends.push_back({buffer, 0, destination});
   return static_cast<double*>(buffer);
 }
+
+Id* Deferred::ids(Index count) { return static_cast<Id*>(state_->arena.bytes(count * sizeof(Id))); }
 
 void Deferred::commit() {
   for (const Addend& addend : state_->addends)

@@ -36,6 +36,8 @@ class Deferred {
   float* floats(const Matrix& destination, Index row_stride);
   // A buffer for the one contiguous row of the float64 `destination`.
   double* doubles(const Matrix& destination);
+  // Room for a list that a destination refers to.
+  Id* ids(Index count);
   void commit();
 
  private:

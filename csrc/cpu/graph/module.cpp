@@ -4,6 +4,7 @@
 
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/hops.h"
+#include "cpu/graph/near.h"
 #include "cpu/graph/tiled_walks.h"
 #include "cpu/isa.h"
 
@@ -122,6 +123,36 @@ void run_dense_walks(const BoundJob& job, const std::vector<Index>& steps, bool 
   dense_walks(job, checked_powers(steps, scaled), out.mutable_data(), stride(out, 0), stride(out, 2));
 }
 
+void require_all_nodes(const Job& job) {
+  require(job.rows == job.graph.size && job.bounds[0] == 0 && job.bounds[job.segments] == job.rows,
+          "the job must cover every node");
+}
+
+Packed<Node> run_cluster_order(const BoundJob& job) {
+  require_all_nodes(job);
+  Packed<Node> order(job.rows);
+  cluster_order(job, order.mutable_data());
+  return order;
+}
+
+py::tuple run_near_nodes(const BoundJob& job, const std::vector<Index>& first_rows, int reach, Index most_nodes) {
+  require_all_nodes(job);
+  require(reach >= 0 && reach <= kMaxByteHops, "reach does not fit a byte");
+  for (const Index row : first_rows) require(row >= 0 && row < job.rows, "a tile starts outside the rows");
+  std::vector<NearNodes> tiles = near_nodes(job, first_rows, reach, most_nodes);
+  Packed<Index> starts(tiles.size() + 1);
+  Index* start = starts.mutable_data();
+  for (std::size_t tile = start[0] = 0; tile < tiles.size(); ++tile) start[tile + 1] = start[tile] + tiles[tile].nodes.size();
+  Packed<Node> nodes(start[tiles.size()]);
+  Packed<std::uint8_t> hops({start[tiles.size()], Index{kTileSources}});
+  for (NearNodes& tile : tiles) {
+    std::copy(tile.nodes.begin(), tile.nodes.end(), nodes.mutable_data() + *start);
+    std::copy(tile.hops.begin(), tile.hops.end(), hops.mutable_data() + *start++ * kTileSources);
+    tile = {};
+  }
+  return py::make_tuple(starts, nodes, hops);
+}
+
 // Small allocations fail with the standard library's own error, whose message is only its name.
 void name_lack_of_memory(std::exception_ptr error) {
   try {
@@ -147,6 +178,8 @@ PYBIND11_MODULE(_graph_cpu, module) {
            py::arg("memory").none(false))
       .def("byte_hops", &run_byte_hops, py::arg("cap"), exact("out"))
       .def("wide_hops", &run_wide_hops, py::arg("cap"), py::arg("unreachable"), exact("out"))
+      .def("cluster_order", &run_cluster_order)
+      .def("near_nodes", &run_near_nodes, py::arg("first_rows"), py::arg("reach"), py::arg("most_nodes"))
       .def("count_walks", &run_count_walks, py::arg("k"), py::arg("effort"), py::arg("most_skipped"), exact("counts"))
       .def("sparse_walks", &run_sparse_walks, py::arg("k"), exact("starts"), exact("columns"), exact("values"))
       .def("tiled_walks", &run_tiled_walks, py::arg("steps"), exact("places"), exact("starts"), exact("entries"))

@@ -43,9 +43,10 @@ def backward(job: Job, state: Softmax, upstream: Tensor, into: Gradients) -> Non
         )
         partials.fold()
 
-    if by_query:
+    sides = job.call.plans or ("queries", "keys")
+    if by_query and "queries" in sides:
         run_fitted(job, "queries", run_queries)
-    if by_key:
+    if by_key and "keys" in sides:
         run_fitted(job, "both" if at_once else "keys", run_keys)
 
 
@@ -57,7 +58,11 @@ def scratch_per_row(call: Call) -> int:
 
 def one_pass_suffices(call: Call) -> bool:
     """The key kernel can add up the query's gradient too, by atomics, so in no fixed order."""
-    if torch.are_deterministic_algorithms_enabled() or call.trained[:2] != ("query", "key"):
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        or call.trained[:2] != ("query", "key")
+        or call.plans is not None
+    ):
         return False
     if any(_summed_by(call, address) in ("query", "pair") for address in call.trained[1:]):
         return False
@@ -153,6 +158,8 @@ class _Partials:
 
 
 def _saved(job: Job, state: Softmax, upstream: Tensor) -> Saved:
+    if job.call.plans is not None:  # they may cover only some of the tokens
+        job = job._replace(call=job.call._replace(plans=None), variant=job.variant._replace(ordered=False))
     call, inputs, empty = job.call, job.inputs, state.statistics.new_empty
     batch, heads, rows, _ = call.query.shape
     upstream = upstream[:, :, None] if call.pool else upstream.to(call.query.dtype)

@@ -12,7 +12,7 @@ from sizegen._attention.call import KernelFailure, Softmax
 from sizegen._attention.triton.packing import Job
 from sizegen._attention.triton.tilings import Pass, Tiling
 from sizegen.kernels import structs
-from sizegen.kernels.structs import Variant, Work, coded, view
+from sizegen.kernels.structs import Lists, Variant, Work, coded, view
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # fewer leave the chip partly idle, so their inner loops are split
 _TILES_PER_SPLIT = 4  # a shorter loop does not repay its partial results
@@ -27,9 +27,9 @@ class Launch:
         self.job, self.tiling = job, tiling
         self.batch, self.heads, rows, _ = call.query.shape
         self.tokens = call.key.shape[2] if side == "keys" else rows
-        self.plan = plan.tiles(call, side, tiling.outer, torch.int32)
-        self.tiles = self.plan.shape[0]
-        if splits is None:
+        own = call.plan(side, tiling.outer, torch.int32, job.variant.whole)
+        self.plan, self.tiles = own.tiles, own.tiles.shape[2]
+        if splits is None and call.plans is None:
             splits = (
                 _PROGRAMS_PER_MULTIPROCESSOR
                 * job.chip.multiprocessors
@@ -37,13 +37,16 @@ class Launch:
             )
             if splits > 1:
                 longest = blocks.width(call, 0, rows)
+                if call.band is not None:
+                    longest = min(longest, call.band[1] - call.band[0] + tiling.outer)
                 splits = min(
                     splits,
                     (min(rows, longest) if side == "keys" else longest) // (_TILES_PER_SPLIT * tiling.inner),
                 )
-        self.splits = max(1, splits)
+        self.splits = max(1, splits or 1)
         self.work = Work(
             self.plan,
+            None if call.plans is None else _lists(own),
             coded(self.tiles),
             coded(self.batch),
             coded(self.heads),
@@ -59,9 +62,8 @@ class Launch:
     def run_by_tile(self, kernel: Any, **arguments: Any) -> None:
         """For a kernel with no inner loop and no terms, of which few variants are then compiled."""
         own = self.job.variant
-        self._start(
-            kernel, 1, Variant(0, own.value_size, self.tiling.outer, 1, own.pool, own.unit), 4, arguments
-        )
+        variant = Variant(0, own.value_size, self.tiling.outer, 1, own.pool, own.unit, ordered=own.ordered)
+        self._start(kernel, 1, variant, 4, arguments)
 
     def partials(self, *shape: int) -> Tensor:
         """Zeros for each program's results: `(splits * B, H, *shape)`."""
@@ -81,6 +83,15 @@ class Launch:
             enable_fp_fusion=True,
             **arguments,
         )
+
+
+def _lists(own: plan.Plan) -> Lists:
+    lists = [
+        own.tiles if tensor is None else tensor for tensor in (own.outer_order, own.inner_order, own.visits)
+    ]
+    axes = [(own.tiles, 0), (own.tiles, 1), (lists[0], 0), (lists[1], 0)]
+    strides = [tensor.stride(axis) if tensor.shape[axis] > 1 else 0 for tensor, axis in axes]
+    return Lists._make([*lists, *map(coded, [own.width.bit_length() - 1, *strides])])
 
 
 def run_fitted(job: Job, which: Pass, run: Callable[[Launch], None]) -> None:

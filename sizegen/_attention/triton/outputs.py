@@ -8,7 +8,7 @@ from torch import Tensor
 from sizegen._attention import plan
 from sizegen._attention.call import Softmax
 from sizegen._attention.triton.launch import Launch, run_fitted, state_views
-from sizegen._attention.triton.packing import Job
+from sizegen._attention.triton.packing import Job, as_factor
 from sizegen.kernels import structs
 from sizegen.kernels.forward import attend, merge_splits
 from sizegen.kernels.structs import view
@@ -18,7 +18,9 @@ def forward(job: Job, state: Softmax | None, pooled: Tensor | None) -> None:
     size, padded_size = job.call.value.shape[3], job.variant.value_size
     padded_state = state
     if state is not None and size != padded_size:
-        padded_state = state._replace(output=state.output.new_empty((*state.output.shape[:3], padded_size)))
+        padded_state = state._replace(
+            output=as_factor(state.output)
+        )  # a plan may cover only some of the rows
     run_fitted(job, "forward", lambda launch: _run(launch, padded_state, pooled))
     if state is not None and padded_state is not None and size != padded_size:
         state.output.copy_(padded_state.output[..., :size])
@@ -46,7 +48,7 @@ def _run(launch: Launch, state: Softmax | None, pooled: Tensor | None) -> None:
             sums = tile_sums.sum(2)
         else:
             segments = torch.arange(len(pooled) + 1, device=pooled.device)
-            offsets = torch.searchsorted(launch.plan[:, plan.SEGMENT].contiguous(), segments)
+            offsets = torch.searchsorted(launch.plan[0, 0, :, plan.SEGMENT].contiguous(), segments)
             sums = torch.segment_reduce(tile_sums[0].transpose(0, 1), "sum", offsets=offsets, unsafe=True)
         pooled += sums if size == pooled.shape[2] else sums[..., : pooled.shape[2]]
 

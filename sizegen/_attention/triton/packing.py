@@ -54,7 +54,7 @@ def _is_aligned(tensor: Tensor, contiguous_axis: int) -> bool:
 def has_whole_tiles(call: Call, tilings: Tilings) -> bool:
     """Such calls get kernels of their own, which mask no loads and read per-pair operands in vectors."""
     lengths = call.query.shape[2] | call.key.shape[2] | call.first_row  # every side is a power of two
-    if call.segments is not None or lengths % tilings.longest_side():
+    if call.segments is not None or call.plans is not None or lengths % tilings.longest_side():
         return False
     return all(
         _is_aligned(tensor, 3) or _is_aligned(tensor, 2)
@@ -70,11 +70,18 @@ def matmul_precision(call: Call) -> str:
     return "tf32" if allows_tf32 else "tf32x3"
 
 
+def logit_unit(call: Call) -> float:
+    """Logits are kept in base 2, which saves a product, unless a term could overflow that."""
+    for term in call.terms:
+        needs_natural_unit = getattr(terms.module_of(term.kind._name), "needs_natural_unit", None)
+        if needs_natural_unit is not None and needs_natural_unit(term.operands):
+            return 1.0
+    return math.log2(math.e)
+
+
 def pack(call: Call, chip: Chip, tilings: Tilings, whole: bool, precision: str) -> Job:
-    float_mask = any(
-        term.kind._name == "dense" and term.operands["entries"].is_floating_point() for term in call.terms
-    )
-    packing = Packing(1.0 if float_mask else math.log2(math.e), whole, call.segments is not None)
+    packing = Packing(logit_unit(call), whole, call.segments is not None)
+    plan = None if call.plans is None else next(iter(call.plans.values()))
     structs, sizes, files = [], [], []
     forms: list[Hashable] = []
     for term in call.terms:
@@ -123,6 +130,8 @@ def pack(call: Call, chip: Chip, tilings: Tilings, whole: bool, precision: str) 
         exact=query.dtype != torch.float32 and call.trains_terms(),
         causal=call.causal,
         whole=whole,
+        ordered=plan is not None and plan.outer_order is not None,
+        visits=plan is not None and plan.visits is not None,
     )
     absent = (call.log_mass is None, call.row_weight is None, call.seed is None, call.segments is None)
     identity = (chip, query.dtype, variant, tuple(forms), absent, call.trained)

@@ -12,6 +12,7 @@ from sizegen._attention import passes, reference
 from sizegen._attention.call import Address, Call, Softmax
 from sizegen._attention.triton import chips, gradients, outputs
 from sizegen._attention.triton.packing import Job, pack
+from sizegen._attention.triton.sample_plans import with_sample_plans
 from sizegen._bias import Role, Term
 
 _HEADS = 2
@@ -79,15 +80,17 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
-    def operand(role: Role, like: Tensor, table_columns: int) -> Tensor:
+    def operand(role: Role, like: Tensor, table_columns: int, listed: bool) -> Tensor:
         if role.per == "head":  # smooth, since rounding decides on which side of a knot a distance falls
             return (3 * torch.linspace(0, 1, like.shape[1], dtype=torch.float32) + normal(_HEADS, 1)).sin()
+        if role.per == "whole":
+            return like.cpu()
         if role.per != "pair":
             values = normal(1, _HEADS if role.heads else 1, tokens, like.shape[3])
             values = (values / like.shape[3] ** 0.5).to(like.dtype)
             return values + 1e5 if like.dtype == torch.float64 else values  # where float32 alone would fail
         leading = (1, _HEADS) if role.heads else like.shape[:2]
-        broadcast = [size == 1 and call.segments is None for size in like.shape[2:]]
+        broadcast = [size == 1 and call.segments is None and not listed for size in like.shape[2:]]
         values = normal(*leading, *(1 if shared else tokens for shared in broadcast))
         values = values.mT if like.stride(3) != 1 and values.shape[2] == values.shape[3] else values
         if like.is_floating_point():
@@ -101,9 +104,17 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
         columns = max(
             (x.shape[1] for name, x in term.operands.items() if roles[name].per == "head"), default=1
         )
-        numbers = {name: number_type(2.5) for name, number_type in term.kind._number_types.items()}
+        numbers = {
+            name: term.numbers[name] if own is bool else term.kind._typical_numbers.get(name, own(2.5))
+            for name, own in term.kind._number_types.items()
+        }
         return Term(
-            term.kind, {name: operand(roles[name], x, columns) for name, x in term.operands.items()}, numbers
+            term.kind,
+            {
+                name: operand(roles[name], x, columns, numbers.get("listed", False))
+                for name, x in term.operands.items()
+            },
+            numbers,
         )
 
     query, key, value = (normal(1, _HEADS, tokens, x.shape[3]).to(x.dtype) for x in call[:3])
@@ -120,6 +131,8 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
         row_weight=None if call.row_weight is None else masses,
         segments=None if call.segments is None else torch.tensor([0, 5, tokens]),
         first_row=0,
+        band=None,
+        plans=None,
     )
 
 
@@ -147,7 +160,10 @@ def _by_reference(call: Call, generator: torch.Generator) -> tuple[dict[Address,
 
 def _by_kernels(like: Job, call: Call, upstream: Tensor) -> list[tuple[Address, Tensor]]:
     call = _converted(call, lambda x: x.to(like.call.query.device))
-    job = pack(call, like.chip, like.tilings, like.variant.whole, like.variant.precision)
+    calls = [call] if like.call.plans is None else with_sample_plans(call, like.call.plans)
+    job, *others = (
+        pack(own, like.chip, like.tilings, like.variant.whole, like.variant.precision) for own in calls
+    )
     results: list[tuple[Address, Tensor]] = []
     for splits in (2, 1):
         state, pooled = passes.allocate(call)
@@ -158,5 +174,6 @@ def _by_kernels(like: Job, call: Call, upstream: Tensor) -> list[tuple[Address, 
         for address in call.trained
     }
     if into and state is not None:
-        gradients.backward(job._replace(splits=1), state, upstream.to(call.query.device), into)
+        for own in (job, *others):
+            gradients.backward(own._replace(splits=1), state, upstream.to(call.query.device), into)
     return [*results, *into.items()]

@@ -59,6 +59,11 @@ class Tilings(NamedTuple):
             self.forward.outer, self.queries.outer, self.keys.outer, self.both.outer if self.both else 0
         )
 
+    def within(self, side: int) -> "Tilings":
+        return Tilings(
+            *(own and own._replace(outer=min(own.outer, side), inner=min(own.inner, side)) for own in self)
+        )  # type: ignore[arg-type]
+
     def fallbacks(self) -> list["Tilings"]:
         """For kernels that give wrong results. These have no pipeline, and are too small for Hopper's wgmma."""
         plain = [Tilings(*[Tiling(side, side, 4, 1)] * 3) for side in (32, 16) if side <= self.longest_side()]

@@ -71,12 +71,20 @@ struct CopiedIndices {
   }
 };
 
+// A `listed` panel has a row for each key that the plan lists, and a column for each row of that key's tile.
+Matrix panel_of(const TermContext& context, const TermInputs& inputs) {
+  const Matrix panel = matrix_of(inputs.operand("hops").values);
+  if (!inputs.number("listed")) return context.pairs(panel);
+  return take_rows(transposed(take_rows(panel, context.block.place, context.block.keys)), 0,
+                   context.block.rows);
+}
+
 class HopsTerm final : public Term {
  public:
   HopsTerm(const TermContext& context, const TermInputs& inputs)
       : size_(static_cast<int>(inputs.operand("table").values.size[3])),
         table_(allocate_table(context.scratch, size_)),
-        panel_(context.pairs(matrix_of(inputs.operand("hops").values))),
+        panel_(panel_of(context, inputs)),
         table_sums_(context.parameter_sums(inputs.operand("table").gradient)),
         indices_(table_sums_ ? context.scratch.floats(kTileCells) : context.spare) {
     read(context.parameters(inputs.operand("table").values), table_, 0);
@@ -108,7 +116,8 @@ class HopsTerm final : public Term {
   static constexpr int kEntriesAtOnce = 6;  // each takes two registers
 
   bool in_place(const Tile& tile) const {
-    return panel_.dtype == Dtype::kUint8 && panel_.row_stride == 1 && tile.rows == kTileRows;
+    return panel_.dtype == Dtype::kUint8 && panel_.row_stride == 1 && !is_listed(panel_) &&
+           tile.rows == kTileRows;
   }
 
   ByteIndices bytes_of(const Tile& tile) const {

@@ -64,8 +64,58 @@ class OffsetTerm final : public Term {
   double* table_sums_ = nullptr;
 };
 
+// Where tokens are listed in another order, each pair looks its own entry up.
+class ListedOffsetTerm final : public Term {
+ public:
+  ListedOffsetTerm(const TermContext& context, const TermInputs& inputs)
+      : context_(context),
+        last_entry_(static_cast<int>(inputs.operand("table").values.size[3] - 1)),
+        shift_(last_entry_ / 2 - static_cast<Index>(inputs.number("query_start"))),
+        table_(context.read_parameters(inputs.operand("table").values)),
+        table_sums_(context.parameter_sums(inputs.operand("table").gradient)),
+        entries_(context.scratch.floats(kTileCells)) {}
+
+  void begin_rows(const Tile& tile) override {
+    for (int row = 0; row < kTileRows; ++row)
+      rows_[row] = row_position(context_.problem, context_.block, tile.row + smaller(row, tile.rows - 1));
+  }
+
+  void add(const Tile& tile, float* logits) override {
+    for (int key = 0; key < tile.keys; ++key) {
+      const Index column = key_position(context_.block, tile.key + key) + shift_;
+      for (int lane = 0; lane < tile.width; lane += kLanes) {
+        Ints entries;
+        for (int i = 0; i < kLanes; ++i) entries[i] = clamp(column - rows_[lane + i], 0, last_entry_);
+        store(entries_ + key * kTileRows + lane, Floats(entries));
+        accumulate(logits + key * kTileRows + lane, gather(table_, entries));
+      }
+    }
+  }
+
+  void differentiate(const Tile& tile, const float* logit_gradients) override {
+    if (!table_sums_) return;
+    for (int key = 0; key < tile.keys; ++key)
+      for (int cell = key * kTileRows; cell < key * kTileRows + tile.rows; ++cell)
+        table_sums_[load_as<std::int32_t>(entries_ + cell)] += logit_gradients[cell];
+  }
+
+ private:
+  const TermContext& context_;
+  const int last_entry_;
+  const Index shift_;  // the entry of j = i
+  const float* const table_;
+  double* const table_sums_;
+  float* const entries_;  // of the current tile
+  Index rows_[kTileRows];
+};
+
+void* make_offset(const void* context, const TermInputs& inputs) {
+  const bool listed = is_listed(static_cast<const TermContext*>(context)->block);
+  return (listed ? make_term<ListedOffsetTerm> : make_term<OffsetTerm>)(context, inputs);
+}
+
 }  // namespace
 
-extern const TermKind offset_term{make_term<OffsetTerm>};
+extern const TermKind offset_term{make_offset};
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

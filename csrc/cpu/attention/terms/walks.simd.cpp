@@ -18,7 +18,7 @@ class WalksTerm final : public Term {
     for (Index step = 0; step < steps_; ++step) {
       const Matrix pairs = panel(step), walks = tile_of(pairs, tile);
       FloatRows keys{reinterpret_cast<const float*>(walks.data), walks.column_stride};
-      if (walks.row_stride != 1 || tile.rows != tile.width) {
+      if (walks.row_stride != 1 || is_listed(walks) || tile.rows != tile.width) {
         read_tile(pairs, tile, context_.spare);
         keys = {context_.spare, kTileRows};
       }

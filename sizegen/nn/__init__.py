@@ -1,7 +1,7 @@
 """Modules built on `sizegen.attention`. Every later release loads their `state_dict`s."""
 
 from sizegen.nn._bounded import _BoundedLinear
-from sizegen.nn._encodings import Distance, LowRank, Offset, Radial, RandomWalk, ShortestPath
+from sizegen.nn._encodings import Distance, LowRank, Offset, Radial, RandomWalk, ShortestPath, Window, Within
 from sizegen.nn._layer import _MLP, _Attention, _Layer
 from sizegen.nn._multihead import MultiheadAttention
 from sizegen.nn._transformer import Transformer
@@ -15,6 +15,8 @@ __all__ = [
     "RandomWalk",
     "ShortestPath",
     "Transformer",
+    "Window",
+    "Within",
 ]
 
 # A pickle names the class of every submodule. Under these names, it outlives a move of the files.

@@ -137,3 +137,37 @@ class ShortestPath(_Encoding):
     def forward(self, graph: Graph) -> rpe.ShortestPath:
         """Takes one graph over all tokens."""
         return rpe.ShortestPath(graph, self.table)
+
+
+class Within(nn.Module):
+    """Hides the points beyond `radius`, or fades them out if it is `smooth`. It has no parameters."""
+
+    inputs = ("points",)
+
+    def __init__(self, radius: float, *, smooth: bool = False) -> None:
+        super().__init__()
+        rpe.Within(torch.empty(0, 1), radius)  # refuses a bad radius now
+        self.radius, self.smooth = radius, smooth
+
+    def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Within:
+        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
+        return rpe.Within(points, self.radius, key_points=key_points, smooth=self.smooth)
+
+    def extra_repr(self) -> str:
+        return f"radius={self.radius}, smooth={self.smooth}"
+
+
+class Window(nn.Module):
+    """Hides all but `left` earlier and `right` later tokens; None is no bound. It has no parameters."""
+
+    def __init__(self, left: int | None, right: int | None) -> None:
+        super().__init__()
+        rpe.Window(left, right)  # refuses bad sides now
+        self.left, self.right = left, right
+
+    def forward(self, query_start: int = 0) -> rpe.Window:
+        """Takes the position of the first query, for decoding against cached keys."""
+        return rpe.Window(self.left, self.right, query_start=query_start)
+
+    def extra_repr(self) -> str:
+        return f"left={self.left}, right={self.right}"

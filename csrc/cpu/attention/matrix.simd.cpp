@@ -32,10 +32,34 @@ struct Float16 {
 };
 
 // Listed rows may lie anywhere in memory, where the processor cannot foresee them.
-SIZEGEN_INLINE void prefetch_later_row(const Matrix& matrix, Index row) {
-  constexpr Index kAhead = 12;
-  if (matrix.row_ids && row + kAhead < matrix.rows)
-    __builtin_prefetch(matrix.data + row_offset(matrix, row + kAhead) * matrix.element_bytes);
+constexpr Index kRowsAhead = 24;
+
+SIZEGEN_INLINE void prefetch_row(const Matrix& matrix, Index row) {
+  if (row < matrix.rows)
+    prefetch_line(matrix.data + matrix.row_ids[row] * matrix.row_stride * matrix.element_bytes);
+}
+
+SIZEGEN_INLINE void prefetch_later_rows(const Matrix& matrix, Index row) {
+  if (!matrix.row_ids) return;
+  for (Index early = 0; row == 0 && early < kRowsAhead; ++early) prefetch_row(matrix, early);
+  prefetch_row(matrix, row + kRowsAhead);
+}
+
+// The common widths of points and features, whose loop is short enough to keep many rows in flight.
+template <int kColumns, int... kOthers>
+bool copy_listed_floats(const Matrix source, float* destination, Index stride) {
+  if (source.columns != kColumns) {
+    if constexpr (sizeof...(kOthers) > 0) return copy_listed_floats<kOthers...>(source, destination, stride);
+    return false;
+  }
+  const auto* from = reinterpret_cast<const float*>(source.data);
+  for (Index row = 0; row < kRowsAhead; ++row) prefetch_row(source, row);
+  for (Index row = 0; row < source.rows; ++row) {
+    prefetch_row(source, row + kRowsAhead);
+    __builtin_memcpy(destination + row * stride, from + source.row_ids[row] * source.row_stride,
+                     kColumns * sizeof(float));
+  }
+  return true;
 }
 
 template <class Format>
@@ -43,7 +67,7 @@ void widen(const Matrix source, float* destination, Index stride) {
   const auto* from = reinterpret_cast<const typename Format::Element*>(source.data);
   const Index whole = source.column_stride <= 1 && !source.column_ids ? source.columns / kLanes * kLanes : 0;
   for (Index row = 0; row < source.rows; ++row) {
-    prefetch_later_row(source, row);
+    prefetch_later_rows(source, row);
     const auto* elements = from + row_offset(source, row);
     float* to = destination + row * stride;
     if (source.column_stride == 1) {
@@ -61,6 +85,9 @@ void widen(const Matrix source, float* destination, Index stride) {
 }
 
 void read_by_rows(const Matrix& source, float* destination, Index stride) {
+  const bool listed_floats = source.row_ids && !source.column_ids && source.element_bytes == sizeof(float) &&
+                             (source.column_stride == 1 || source.columns == 1);
+  if (listed_floats && copy_listed_floats<1, 2, 3, 8, 16, 32>(source, destination, stride)) return;
   if (source.dtype == Dtype::kFloat16) return widen<Float16>(source, destination, stride);
   if (source.dtype == Dtype::kBfloat16) return widen<Bfloat16>(source, destination, stride);
   if (source.element_bytes == 1) return widen<OneByte>(source, destination, stride);
@@ -131,7 +158,7 @@ Words to_float16(Floats x) {
 template <class Element, class Narrow>
 void write_as(const float* source, Index stride, const Matrix destination, Narrow narrow) {
   for (Index row = 0; row < destination.rows; ++row) {
-    prefetch_later_row(destination, row);
+    prefetch_later_rows(destination, row);
     Element* to = reinterpret_cast<Element*>(destination.data) + row_offset(destination, row);
     for (Index column = 0; column < destination.columns; column += kLanes) {
       const float* from = source + row * stride + column;

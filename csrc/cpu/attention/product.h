@@ -31,8 +31,8 @@ class ProductTerm : public Term {
         left_lanes_(context.scratch.floats(features_ * kTileRows)) {
     if (left.gradient.data) {
       left_sums_ = context.deferred.floats(block_rows(left.gradient, context.block), features_);
-      right_features_ = KeyFeatures(block_keys(right.values, context.block, right_head), context.scratch,
-                                    context.block.rows > kTileRows);
+      right_features_ = KeyFeatures(matrix_of(right_.data, context.block.keys, features_, right_.stride),
+                                    context.scratch, context.block.rows > kTileRows);
       left_sum_lanes_ = context.scratch.floats(features_ * kTileRows);
     }
     if (right.gradient.data) {

@@ -40,14 +40,16 @@ struct Addend {
 
 template <class Number>
 void add(const Addend& addend) {
-  const Matrix& to = addend.destination;
-  constexpr Index kAhead = 12;
+  const Matrix to = addend.destination;
   Number* const first = reinterpret_cast<Number*>(to.data);
+  // Listed rows may lie anywhere in memory, where the processor cannot foresee them.
+  const Index listed = to.row_ids ? to.rows : 0, ahead = std::min<Index>(24, listed);
+  const auto prefetch = [&](Index row) { __builtin_prefetch(first + to.row_ids[row] * to.row_stride, 1, 2); };
+  for (Index row = 0; row < ahead; ++row) prefetch(row);
   for (Index row = 0; row < to.rows; ++row) {
     const Number* __restrict source = static_cast<const Number*>(addend.source) + row * addend.row_stride;
     Number* __restrict destination = first + (to.row_ids ? to.row_ids[row] : row) * to.row_stride;
-    if (to.row_ids && row + kAhead < to.rows)
-      __builtin_prefetch(first + to.row_ids[row + kAhead] * to.row_stride, 1);
+    if (row + ahead < listed) prefetch(row + ahead);
     if (to.column_stride == 1 && !to.column_ids) {
       for (Index column = 0; column < to.columns; ++column) destination[column] += source[column];
     } else {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import sizegen
+from sizegen._checks import require_positive
 from sizegen._cli.options import Json, Reading, Run, grouped, numbers
 from sizegen._cli.output import finish, say, show_result
 
@@ -70,6 +71,9 @@ def sweep(
     *,
     sizes: Sizes = None,
     runs: Runs = 12,
+    error: Annotated[
+        float | None, Option(metavar="E", help="Say how many points bring the RMS error down to this.")
+    ] = None,
     model: Model,
     evaluation: Evaluation,
     source: Source,
@@ -80,8 +84,10 @@ def sweep(
 
     The error is the distance between a random, norm-capped model's output on n sampled tokens and on the
     whole of SOURCE, a torus by default. Sizes double from 256 to 131,072 (1,048,576 on a GPU),
-    or less on costly graphs.
+    or less on costly graphs. The same model with uniform attention is the control.
     """
+    if error is not None:
+        require_positive("--error", error)
     result = sizegen.experiments.sweep(
         sizes=numbers("--sizes", sizes, int),
         source=source.load(reading, run),
@@ -89,7 +95,14 @@ def sweep(
         **asdict(model) | asdict(evaluation),
         **run.keywords(),
     )
-    finish(result, run.json)
+    if error is None:
+        return finish(result, run.json)
+    tokens = result.tokens_for(error)
+    answer = f"An RMS error of {error:g} takes about {tokens or 0:,} tokens."
+    unknown = (
+        "No size is given for --error: it needs sigma, which only new sweeps of independent points have."
+    )
+    return finish(result, run.json, {"tokens_for_error": tokens}, answer if tokens else unknown)
 
 
 @grouped
@@ -125,10 +138,14 @@ def worst_case(
 @grouped
 def vary(
     *,
-    factor: Annotated[str, Argument(metavar="FACTOR", help="depth, dimension, measure or sampler.")],
+    factor: Annotated[
+        str, Argument(metavar="FACTOR", help="depth, dimension, measure, sampler or sharpness.")
+    ],
     values: Annotated[str | None, Option(metavar="V,V,...", help="The factor's values.")] = None,
     sizes: Sizes = None,
     runs: Runs = 12,
+    residual: Annotated[bool, Option("--residual", help="For depth: each layer adds to its input.")] = False,
+    growth: Annotated[float, Option(metavar="G", help="For sharpness: L is the value times n^G.")] = 0.0,
     model: Model,
     ascent: Ascent,
     source: Source,
@@ -137,16 +154,19 @@ def vary(
 ) -> None:
     """Repeat worst-case over a factor of the theorem.
 
-    depth is the number of layers (1,2,3,4), on SOURCE. The others take no SOURCE, and change a cube: its
+    depth is the number of layers (1,2,3,4), on SOURCE. Three take no SOURCE, and change a cube: its
     dimension (1,2,4,8); its measure, a density u^V that thins towards one face (0,2,8); or its sampler, a
-    Markov chain of correlation V (0,0.5,0.9). Sizes are 32, 128 and 512.
+    Markov chain of correlation V (0,0.5,0.9). Sizes are 32, 128 and 512. sharpness is the Lipschitz constant
+    L of the logits (1,4,16,64), on a square or on SOURCE, at sizes up to 8,192.
     """
     result = sizegen.experiments.vary(
         factor,
-        values=numbers("--values", values, float if factor == "sampler" else int),
+        values=numbers("--values", values, float if factor in ("sampler", "sharpness") else int),
         sizes=numbers("--sizes", sizes, int),
         source=None if (source, reading) == (Source(), Reading()) else source.load(reading, run),
         runs=runs,
+        residual=residual,
+        growth=growth,
         **asdict(model) | asdict(ascent),
         **run.keywords(),
     )
@@ -183,6 +203,63 @@ def stability(
         source=Source(source).load(reading, run, default="smooth"),
         rpe=rpe,
         runs=runs,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def probe(
+    *,
+    alpha: Annotated[
+        str | None, Option(metavar="A,A,...", help="Degrees grow as n^A.  [default: 1,0.75,0.6,0.5,0.4]")
+    ] = None,
+    steps: Steps = None,
+    sizes: Sizes = None,
+    runs: Runs = 12,
+    run: Run,
+) -> None:
+    """Find how sparse a graph may be before attention stops converging.
+
+    The output is the share of attention that a node gives to its own block of two, with the walk encoding as
+    the only logit. Uniform attention cannot give it. Sizes double from 256 to 2,048.
+    """
+    result = sizegen.experiments.probe(
+        alpha=numbers("--alpha", alpha, float),
+        steps=steps,
+        sizes=numbers("--sizes", sizes, int),
+        runs=runs,
+        **run.keywords(),
+    )
+    finish(result, run.json)
+
+
+@grouped
+def gap(
+    *,
+    sizes: Annotated[
+        str | None, Option(metavar="N,N,...", help="Points in a training cloud.  [default: 16,64,256]")
+    ] = None,
+    samples: Annotated[
+        str | None, Option(metavar="M,M,...", help="Numbers of training clouds.  [default: 8,64,512]")
+    ] = None,
+    test_size: Annotated[int, Option(metavar="N", help="Points in a test cloud.")] = 4096,
+    runs: Runs = 4,
+    cap: Annotated[float, Option(metavar="X", help="Largest spectral norm of a weight matrix.")] = 4.0,
+    train_steps: TrainSteps = 300,
+    run: Run,
+) -> None:
+    """Measure the gap between training on small clouds and testing on large ones.
+
+    The paper's model learns the radius of a torus's tube from M clouds of N points.
+    """
+    result = sizegen.experiments.gap(
+        sizes=numbers("--sizes", sizes, int),
+        samples=numbers("--samples", samples, int),
+        test_size=test_size,
+        runs=runs,
+        cap=cap,
+        train_steps=train_steps,
         **run.keywords(),
     )
     finish(result, run.json)
@@ -228,7 +305,7 @@ def transfer(
 def rank(
     *,
     ranks: Annotated[
-        str | None, Option(metavar="R,R,...", help="Query-key ranks, up to 8.  [default: 1,2,8]")
+        str | None, Option(metavar="R,R,...", help="Query-key ranks.  [default: 1, 2 and the width]")
     ] = None,
     sizes: Annotated[
         str | None,
@@ -239,7 +316,11 @@ def rank(
     ] = None,
     runs: Runs = 3,
     rpe: Annotated[str, Option(metavar="NAME", help="none or distance.")] = "none",
-    cap: Annotated[float, Option(metavar="X", help="Largest spectral norm of the query-key matrix.")] = 8.0,
+    cap: Annotated[float, Option(metavar="X", help="Largest norm of the query-key matrix.")] = 8.0,
+    norm: Annotated[
+        str, Option(metavar="NAME", help="That norm: spectral, frobenius, 2,1 or 1,1.")
+    ] = "spectral",
+    width: Annotated[int, Option(metavar="D", help="Numbers in a token.")] = 8,
     train_steps: TrainSteps = 60,
     run: Run,
 ) -> None:
@@ -255,6 +336,8 @@ def rank(
         runs=runs,
         rpe=rpe,
         cap=cap,
+        norm=norm,
+        width=width,
         train_steps=train_steps,
         **run.keywords(),
     )

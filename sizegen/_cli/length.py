@@ -7,11 +7,20 @@ from typer import Argument, Option, Typer
 
 from sizegen._cli.options import Json, grouped
 from sizegen._cli.output import say, show_json
+from sizegen._messages import counted
 
 if TYPE_CHECKING:
     from automata.fa.dfa import DFA
 
-    from sizegen.theory.languages import Comparison, DFAs, Limits, OneLayer, Program, TwoLayer
+    from sizegen.theory.languages import (
+        Comparison,
+        DFAs,
+        Limits,
+        OneLayer,
+        Program,
+        ProgramTransformer,
+        TwoLayer,
+    )
 
 length = Typer(name="length", help="How long training inputs must be.", rich_markup_mode=None)
 
@@ -163,6 +172,12 @@ def program(
     words: Annotated[list[str] | None, Argument(metavar="[WORD]...", help="Words to run it on.")] = None,
     temporal: Annotated[bool, Option("--temporal", help="Translate it to past temporal logic.")] = False,
     dfa: Annotated[bool, Option("--dfa", help="Translate it to a minimal DFA.")] = False,
+    transformer: Annotated[
+        bool, Option("--transformer", help="Compile it to a transformer, and run the words on that too.")
+    ] = False,
+    bits: Annotated[
+        int | None, Option(metavar="P", help="The same, with attention rounded to P bits after the point.")
+    ] = None,
     alphabet: Alphabet = "ab",
     search: Search,
     json: Json = False,
@@ -180,6 +195,9 @@ def program(
     if dfa:
         facts["dfa"], table = _dfa(languages.to_dfa(parsed, alphabet, limits=limits), alphabet)
         lines += table
+    if transformer or bits is not None:
+        facts["transformer"], told = _transformer(parsed.to_transformer(precision=bits), facts["accepts"])
+        lines += told
     _show(json, facts, *lines)
 
 
@@ -228,6 +246,25 @@ def _measures(parsed: "Program") -> tuple[dict[str, Any], list[str]]:
     }
     fragment = "not positive" if bound is None else f"positive; a shortest word has length at most {bound:,}"
     return facts, [f"Size {parsed.size:,}, depth {parsed.depth}, {fragment}."]
+
+
+def _transformer(model: "ProgramTransformer", right: dict[str, bool]) -> tuple[dict[str, Any], list[str]]:
+    """As JSON and as lines. `right` has the program's own answers."""
+    facts: dict[str, Any] = {
+        "layers": len(model.layers),
+        "width": model.embedding.embedding_dim,
+        "exact_below": model.exact_below,
+        "accepts": dict(zip(right, model.accepts(list(right)), strict=True)),
+    }
+    reach = "at every length" if model.exact_below is None else f"below length {model.exact_below:,}"
+    lines = [
+        f"A transformer of {counted(facts['layers'], 'layer')} and width {facts['width']}, exact {reach}."
+    ]
+    for word, yes in facts["accepts"].items():
+        lines.append(
+            f"{word!r}: {'accepted' if yes else 'rejected'} by it{'' if yes == right[word] else ', wrongly'}"
+        )
+    return facts, lines
 
 
 def _dfa(dfa: "DFA", alphabet: str) -> tuple[dict[str, Any], list[str]]:

@@ -40,9 +40,17 @@ def show_result(result: "Result", as_json: bool) -> None:
             say(line, "yellow" if line.startswith("Warning: ") else "")
 
 
-def finish(result: "Result", as_json: bool) -> None:
-    """Shows an experiment that has just run, and exits with status 1 if any of its cells failed."""
-    show_result(result, as_json)
+def finish(result: "Result", as_json: bool, facts: dict[str, Any] | None = None, answer: str = "") -> None:
+    """Shows an experiment that has just run, and exits with status 1 if any of its cells failed.
+
+    What the command itself adds is given twice: as `facts` for JSON, and as an `answer` in words.
+    """
+    if as_json:
+        show_json(result.summary | (facts or {}))
+    else:
+        show_result(result, as_json)
+        if answer and result.records:
+            say(answer)
     if result.folder and result.records and not as_json:
         say(f"Records, summary and figure are in {shlex.quote(str(result.folder))}")
     if result.failures and not as_json:

@@ -1,9 +1,10 @@
 """`length plateau`: train a limit transformer on short words, and measure its loss on much longer ones."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from sizegen.experiments._runner import (
     size_cells,
     sorted_counts,
 )
+from sizegen.experiments._runner.experiment import timed
 from sizegen.theory.limit import KGramTask, LimitTransformer, ModPTask, SimpleTask, positional_margin
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 _BATCH = 32
 _TEST_BATCHES = 4
 _LEARNING_RATE = 0.01
+_STEP_WORK, _TOKEN_WORK = 4e6, 1e3  # the fixed costs of one layer, in pairs
+_REHEARSED_STEPS, _REHEARSED_LENGTH = 10, 512
 _LEVEL = 1.5  # a loss that changes by more than this over the last doubling has not levelled off
 _POOR_FIT = 0.1  # of the loss of a constant answer
 
@@ -38,16 +42,27 @@ _POOR_FIT = 0.1  # of the loss of a constant answer
 Task = SimpleTask | ModPTask | KGramTask
 
 
+class _Rates(NamedTuple):
+    """Of the weights that make the logits. The others have `_LEARNING_RATE`."""
+
+    query_key_learning_rate: float = _LEARNING_RATE
+    bias_learning_rate: float = _LEARNING_RATE
+
+
 class _Family(NamedTuple):
     task: Callable[[int], Task]
     symbol: str
     difficulties: tuple[int, ...]
+    rates: _Rates
 
 
+# Counting needs soft attention, which a full rate saturates early. Copying a neighbour needs a large bias.
+_COUNTING = _Rates(_LEARNING_RATE / 16, _LEARNING_RATE / 16)
+_COPYING = _Rates(_LEARNING_RATE, 10 * _LEARNING_RATE)
 _FAMILIES = {
-    "simple": _Family(SimpleTask, "omega", (2, 4, 8)),
-    "modp": _Family(ModPTask, "p", (2, 4, 8)),
-    "kgram": _Family(KGramTask, "k", (1, 2, 3)),
+    "simple": _Family(SimpleTask, "omega", (2, 4, 8), _COUNTING),
+    "modp": _Family(ModPTask, "p", (2, 4, 8), _COUNTING),
+    "kgram": _Family(KGramTask, "k", (1, 2, 3), _COPYING),
 }
 
 
@@ -145,7 +160,8 @@ def plateau(
     cells = [{"difficulty": level, **cell} for cell in size_cells(lengths, runs) for level in levels]
     longest = require_count("test_length", test_length, minimum=max(16, *lengths))
     test_lengths = [longest >> halvings for halvings in reversed(range(longest.bit_length() - 3))]
-    return run(Plateau(task, test_lengths, require_count("train_steps", train_steps)), cells, **options)
+    experiment = Plateau(task, test_lengths, require_count("train_steps", train_steps), family.rates)
+    return run(experiment, cells, **options)
 
 
 @dataclass
@@ -155,10 +171,15 @@ class Plateau(Experiment[PlateauResult]):
     task: str
     test_lengths: list[int]
     train_steps: int
+    rates: _Rates | None  # None in the folders of the first release, which gave all weights one rate
 
     def settings(self) -> dict[str, Any]:
         training = {"train_steps": self.train_steps, "batch": _BATCH, "learning_rate": _LEARNING_RATE}
-        return {"task": self.task, "test_lengths": self.test_lengths, **training}
+        rates = self.rates._asdict() if self.rates else {}
+        return {"task": self.task, "test_lengths": self.test_lengths, **training, **rates}
+
+    def resuming(self, stored: dict[str, Any]) -> Self:
+        return self if stored.keys() & _Rates._fields else replace(self, rates=None)
 
     def measure(self, cell: Cell, context: Context) -> dict[str, Any]:
         task = _FAMILIES[self.task].task(cell["difficulty"])
@@ -185,7 +206,13 @@ class Plateau(Experiment[PlateauResult]):
         }
 
     def train(self, model: LimitTransformer, task: Task, length: int, generator: torch.Generator) -> None:
-        optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
+        logits = [[getattr(layer, name) for layer in model.layers] for name in ("query_key", "bias")]
+        groups: list[dict[str, Any]] = [
+            {"params": own, "lr": rate} for own, rate in zip(logits, self.rates or _Rates(), strict=True)
+        ]
+        taken = {*logits[0], *logits[1]}
+        groups.append({"params": [parameter for parameter in model.parameters() if parameter not in taken]})
+        optimiser = torch.optim.Adam(groups, _LEARNING_RATE, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.train_steps)
         for _ in range(self.train_steps):
             tokens = task.sample(_BATCH, length, generator)
@@ -194,14 +221,52 @@ class Plateau(Experiment[PlateauResult]):
             optimiser.step()
             schedule.step()
 
+    def seconds(self, cells: Sequence[Cell], context: Context) -> float:
+        """From a few steps of each row's training, and one batch of each difficulty's test."""
+        short, total = replace(self, train_steps=min(self.train_steps, _REHEARSED_STEPS)), 0.0
+        longest, generator = self.test_lengths[-1], context.generator("rehearsal")
+        for difficulty in {cell["difficulty"] for cell in cells}:
+            task = _FAMILIES[self.task].task(difficulty)
+            model = task.model().to(context.device)
+            lengths = Counter(cell["n"] for cell in cells if cell["difficulty"] == difficulty)
+            short.train(model, task, 4, generator)  # the first steps may compile a kernel
+            for n, runs in lengths.items():
+                tried = min(n, _REHEARSED_LENGTH)
+                seconds = timed(short.train, model, task, tried, generator)[1] / short.train_steps
+                total += runs * self.train_steps * seconds * _step_work(n) / _step_work(tried)
+            tried = min(longest, _REHEARSED_LENGTH)
+            with torch.no_grad():
+                seconds = timed(_waited, model, task.sample(_BATCH, tried, generator))[1]
+            total += lengths.total() * _TEST_BATCHES * seconds * _pass_work(longest) / _pass_work(tried)
+        return total
+
+    def work(self, cell: Cell) -> float:
+        passes = self.train_steps * _step_work(cell["n"]) + _TEST_BATCHES * _pass_work(self.test_lengths[-1])
+        return passes * (1 + self._heads(cell) if self.task == "kgram" else 1)
+
     def memory(self, cell: Cell) -> float:
-        heads = cell["difficulty"] if self.task == "kgram" else 1
-        return _BATCH * (2 * cell["n"] + self.test_lengths[-1]) * (1000 + 300 * heads)
+        return _BATCH * (2 * cell["n"] + self.test_lengths[-1]) * (1000 + 300 * self._heads(cell))
+
+    def _heads(self, cell: Cell) -> int:
+        return cell["difficulty"] if self.task == "kgram" else 1
 
     def memory_cause(self, cell: Cell) -> Cause:
         if self.test_lengths[-1] > 2 * cell["n"]:
             return Cause(f"test_length = {self.test_lengths[-1]}", "use a smaller one (--test-length)")
         return super().memory_cause(cell)
+
+
+def _pass_work(length: int) -> float:
+    return _BATCH * length * (length + _TOKEN_WORK)
+
+
+def _step_work(length: int) -> float:
+    return _STEP_WORK + 3 * _pass_work(length)
+
+
+def _waited(model: LimitTransformer, tokens: Tensor) -> Tensor:
+    """The model's output, once a GPU has finished it."""
+    return model(tokens).cpu()
 
 
 def _loss(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sizegen._attention import attention
 from sizegen._checks import require_count, require_positive
+from sizegen.experiments._model.low_rank import HIDDEN, NORMS, LowRankAttention, extreme_weights
 from sizegen.experiments._results.fits import fit_power_law
 from sizegen.experiments._results.result import Report, Result
 from sizegen.experiments._runner import (
@@ -24,13 +24,12 @@ from sizegen.experiments._runner import (
     sorted_counts,
 )
 from sizegen.experiments._runner.experiment import timed
-from sizegen.rpe import Distance
 from sizegen.theory.rank import rademacher_bounds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_WIDTH, _HIDDEN = 8, 4
+_WIDEST = 1024
 _HELD_OUT = 16384
 _SIZES, _LENGTHS = (64, 256, 1024, 4096), (4, 16, 64)
 _AXES = {"rank": "query-key rank", "samples": "training sequences", "length": "sequence length"}
@@ -68,7 +67,10 @@ class RankResult(Result, name="rank"):
         ]
         if fit := fit_power_law(self._by("samples", "rademacher", rank=last["rank"], length=last["length"])):
             findings.append(f"Slope of the estimate against samples, at that rank and length: {fit}")
-        return Report("Rademacher complexity of one attention layer", [*_AXES, *_CURVES], rows, findings)
+        settings = self.settings
+        limits = f"width {settings['width']}, {settings.get('norm', 'spectral')} norm {settings['cap']:g}"
+        title = f"Rademacher complexity of one attention layer, {limits}"
+        return Report(title, [*_AXES, *_CURVES], rows, findings)
 
     def _draw(self, figure: "Figure") -> None:
         figure.set_size_inches(10, 3.8)
@@ -98,6 +100,8 @@ def rank(
     rpe: str = "none",
     cap: float = 8.0,
     train_steps: int = 60,
+    norm: str = "spectral",
+    width: int = 8,
     **options: Unpack[RunOptions],
 ) -> Result:
     """Measures the bound, the estimate and the gap for every rank, sample count and sequence length.
@@ -105,78 +109,36 @@ def rank(
     The result's `summary["rows"]` has their means over runs.
 
     Args:
-        ranks: Limits on the rank of the 8 x 8 query-key matrix, by default 1, 2 and 8.
+        ranks: Limits on the rank of the query-key matrix, by default 1, 2 and `width`.
         sizes: Numbers of training sequences, by default 64, 256, 1,024 and 4,096.
         lengths: Tokens in a sequence, by default 4, 16 and 64.
         runs: Independent draws of the sequences and the signs.
         rpe: "none", or "distance" for the fixed bias -|i - j|.
-        cap: The largest spectral norm of the query-key matrix. That of the other weights is 1.
+        cap: The largest `norm` of the query-key matrix. The other weights have spectral norms of at most 1.
         train_steps: Projected steps of Adam in each fit.
+        norm: "spectral", "frobenius", "2,1" or "1,1". It limits the class, and picks the bound.
+        width: Of a token.
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     if rpe not in ("none", "distance"):
         raise ValueError(f"sequences take the rpe 'none' or 'distance', not {rpe!r}")
+    if norm not in NORMS:
+        raise ValueError(f"norm must be one of {', '.join(map(repr, NORMS))}, got {norm!r}")
+    width = require_count("width", width, maximum=_WIDEST)
     grid = [
-        sorted_counts("ranks", (1, 2, 8) if ranks is None else ranks),
+        sorted_counts("ranks", (1, min(2, width), width) if ranks is None else ranks),
         sorted_counts("sizes", _SIZES if sizes is None else sizes),
         sorted_counts("lengths", _LENGTHS if lengths is None else lengths),
     ]
-    if grid[0][-1] > _WIDTH:
-        raise ValueError(f"a rank must be at most the width, {_WIDTH}, got {grid[0][-1]}")
+    if grid[0][-1] > width:
+        raise ValueError(f"a rank must be at most the width, {width}, got {grid[0][-1]}")
     cells = [
         {**dict(zip(_AXES, place, strict=True)), "run": index}
         for index in run_numbers(runs)
         for place in itertools.product(*grid)
     ]
-    return run(
-        Rank(rpe, require_positive("cap", cap), require_count("train_steps", train_steps)), cells, **options
-    )
-
-
-class LowRankAttention(nn.Module):
-    """The model of `rademacher_bounds`. All queries are pooled: with one fixed query, rank has no effect."""
-
-    def __init__(self, rank: int, cap: float, rpe: str, generator: torch.Generator) -> None:
-        super().__init__()
-        self.rank, self.cap, self.rpe = rank, cap, rpe
-        self.direction, self.value, self.readout = (
-            nn.Parameter(torch.randn(rows, columns, generator=generator, device=generator.device))
-            for rows, columns in ((_WIDTH, _WIDTH), (_HIDDEN, _WIDTH), (1, _HIDDEN))
-        )
-        self.project()
-
-    def weights(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.cap * self.direction, self.value, self.readout[0]
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        query_key, value, readout = self.weights()
-        tokens, bias = tokens[:, None], None
-        if self.rpe == "distance":
-            positions = torch.arange(tokens.shape[-2], dtype=tokens.dtype, device=tokens.device)
-            bias = Distance(positions[:, None], tokens.new_tensor([-1.0]))
-        pooled = attention(tokens @ query_key, tokens, tokens, scale=1.0, bias=bias, pool="mean")
-        return (pooled[:, 0] @ value.T).relu() @ readout
-
-    @torch.no_grad()
-    def project(self) -> None:
-        for parameter in self.parameters():
-            left, singular, right = torch.linalg.svd(parameter.cpu().double(), full_matrices=False)
-            if parameter is self.direction:
-                singular[self.rank :] = 0
-            parameter.copy_(left * singular.clamp(max=1) @ right)
-
-    def fit(self, tokens: Tensor, signs: Tensor, steps: int) -> float:
-        """Raises the mean of sign times output within the class, and returns its last value."""
-        optimiser = torch.optim.Adam(self.parameters(), 0.2, eps=1e-12, maximize=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-        for _ in range(steps):
-            optimiser.zero_grad()
-            (signs * self(tokens)).mean().backward()
-            optimiser.step()
-            schedule.step()
-            self.project()
-        with torch.no_grad():
-            return float((signs * self(tokens)).mean())
+    cap, train_steps = require_positive("cap", cap), require_count("train_steps", train_steps)
+    return run(Rank(rpe, cap, train_steps, norm, width), cells, **options)
 
 
 @dataclass
@@ -186,21 +148,26 @@ class Rank(Experiment[RankResult]):
     rpe: str
     cap: float
     train_steps: int
+    norm: str
+    width: int
 
     def settings(self) -> dict[str, Any]:
-        sizes = {"width": _WIDTH, "hidden": _HIDDEN, "held_out": _HELD_OUT}
-        return {"rpe": self.rpe, "cap": self.cap, "train_steps": self.train_steps, **sizes}
+        sizes = {"width": self.width, "hidden": HIDDEN, "held_out": _HELD_OUT}
+        norm = {} if self.norm == "spectral" else {"norm": self.norm}
+        return {"rpe": self.rpe, "cap": self.cap, "train_steps": self.train_steps, **sizes, **norm}
 
     def measure(self, cell: Cell, context: Context) -> dict[str, Any]:
         samples = cell["samples"]
         # All ranks of a run meet the same sequences, signs and teacher.
         data = context.generator("data", samples, cell["length"], cell["run"])
-        tokens = torch.randn(samples + _HELD_OUT, cell["length"], _WIDTH, generator=data, device=data.device)
+        tokens = torch.randn(
+            samples + _HELD_OUT, cell["length"], self.width, generator=data, device=data.device
+        )
         tokens = nn.functional.normalize(tokens, dim=-1)
         signs = 2.0 * torch.randint(2, (samples,), generator=data, device=data.device) - 1
-        teacher = LowRankAttention(1, self.cap, self.rpe, context.generator("teacher", cell["run"]))
+        teacher = self._model(1, context.generator("teacher", cell["run"]))
         starts = context.generator("start", cell["run"])
-        noise_fitter, student = (LowRankAttention(cell["rank"], self.cap, self.rpe, starts) for _ in range(2))
+        noise_fitter, student = (self._model(cell["rank"], starts) for _ in range(2))
         with torch.no_grad():
             scores = teacher(tokens)
         labels = torch.where(scores > scores[samples:].mean(), 1.0, -1.0)
@@ -209,8 +176,8 @@ class Rank(Experiment[RankResult]):
         train_loss = (1 - student.fit(tokens[:samples], labels[:samples], self.train_steps)) / 2
         with torch.no_grad():
             test_loss = (1 - float((labels[samples:] * student(tokens[samples:])).mean())) / 2
-        extreme = np.diag(self.cap * (np.arange(_WIDTH) < cell["rank"]))
-        bound = rademacher_bounds(extreme, np.eye(_HIDDEN, _WIDTH), np.eye(_HIDDEN)[0], samples)["spectral"]
+        extreme = extreme_weights(cell["rank"], self.cap, self.width, self.norm)
+        bound = rademacher_bounds(*extreme, samples)[self.norm]
         trained = rademacher_bounds(*student.weights(), samples)
         return {
             "bound": bound.value,
@@ -222,6 +189,9 @@ class Rank(Experiment[RankResult]):
             "sources": {norm: found.source for norm, found in trained.items()},
         }
 
+    def _model(self, rank: int, generator: torch.Generator) -> LowRankAttention:
+        return LowRankAttention(rank, self.cap, self.rpe, generator, self.width, self.norm)
+
     def seconds(self, cells: Sequence[Cell], context: Context) -> float:
         """From a fit of a few steps on the largest cell."""
         short, largest = replace(self, train_steps=min(self.train_steps, 4)), max(cells, key=self.work)
@@ -229,7 +199,7 @@ class Rank(Experiment[RankResult]):
         return seconds * sum(map(self.work, cells)) / done
 
     def memory(self, cell: Cell) -> float:
-        return (cell["samples"] + _HELD_OUT) * cell["length"] * _WIDTH * 4 * 8
+        return (cell["samples"] + _HELD_OUT) * cell["length"] * self.width * 4 * 8
 
     def memory_cause(self, cell: Cell) -> Cause:
         if cell["length"] / _LENGTHS[-1] > cell["samples"] / _SIZES[-1]:
@@ -238,4 +208,5 @@ class Rank(Experiment[RankResult]):
 
     def work(self, cell: Cell) -> float:
         sequences = 6 * self.train_steps * cell["samples"] + 2 * _HELD_OUT
-        return sequences * (32**2 + cell["length"] ** 2)  # a short sequence still fills a tile
+        pairs = 32**2 + cell["length"] ** 2  # a short sequence still fills a tile
+        return sequences * pairs * max(1, self.width / 16)

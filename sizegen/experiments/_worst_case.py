@@ -96,11 +96,12 @@ def worst_case(
 
 
 @dataclass
-class WorstCase(Comparison):
+class WorstCase(Comparison[WorstCaseResult]):
     result = WorstCaseResult
 
     ascent: Ascent
     depth: int
+    residual: bool = False
 
     def __post_init__(self) -> None:
         self.depth, self.reference = (
@@ -110,7 +111,8 @@ class WorstCase(Comparison):
         require_visible_output(self.ascent.cap, self.depth)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | self.ascent.settings() | {"depth": self.depth}
+        residual = {"residual": True} if self.residual else {}
+        return super().settings() | self.ascent.settings() | {"depth": self.depth} | residual
 
     def measure(self, cell: Cell, context: Context) -> dict[str, Any]:
         sample = self.sample(cell, context)
@@ -118,7 +120,8 @@ class WorstCase(Comparison):
         with torch.no_grad():
             limit, reference_error = self.reference.evaluate(model, context)
             error = distance(model(sample), limit)
-        return self.record(error, reference_error, context) | {"runner_up": runner_up}
+            spread = float(model.last_input(sample)[0].double().var(0, correction=0).sum().sqrt())
+        return self.record(error, reference_error, context) | {"runner_up": runner_up, "token_spread": spread}
 
     def sample(self, cell: Cell, context: Context) -> domains.Tokens:
         return self.domain.sample(cell["n"], context.generator("tokens", cell["n"], cell["run"]))
@@ -130,7 +133,8 @@ class WorstCase(Comparison):
         generator = context.generator("models", cell["n"], cell["run"], device="cpu")
 
         def draw(cap: float, copies: int) -> CappedTransformer:
-            return self.draw_model(generator, context, cap=cap, depth=self.depth, copies=copies)
+            shape = {"depth": self.depth, "residual": self.residual, "copies": copies}
+            return self.draw_model(generator, context, cap=cap, **shape)
 
         rule = self.reference.coarse_tokens(context, _rule_size(cell))
         with repeatable_gradients(context.device):

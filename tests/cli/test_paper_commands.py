@@ -61,7 +61,8 @@ def test_a_command_is_its_python_call_and_plot_redraws_it(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["sweep", "worst-case", "vary depth", "stability", "transfer", "rank", "length plateau"]
+    "command",
+    ["sweep", "worst-case", "vary depth", "stability", "probe", "gap", "transfer", "rank", "length plateau"],
 )
 def test_a_command_has_the_defaults_of_its_function(command, monkeypatch):
     name = command.removeprefix("length ").split()[0].replace("-", "_")
@@ -75,6 +76,11 @@ def test_a_command_has_the_defaults_of_its_function(command, monkeypatch):
     sizegen(*command.split())
     shared = function.__kwdefaults__.keys() & passed.keys()
     assert "runs" in shared and all(passed[name] == function.__kwdefaults__[name] for name in shared)
+
+
+def test_a_sweep_gives_the_tokens_for_an_error():
+    summary = json.loads(sizegen("sweep", *SIZES, "--reference-size", 64, "--error", 1e-3, "--json").output)
+    assert summary["tokens_for_error"] == pytest.approx(1e6 * summary["sigma"] ** 2, abs=1)
 
 
 def test_the_keys_that_other_programs_read():
@@ -92,6 +98,9 @@ def test_the_keys_that_other_programs_read():
     [
         ("worst-case missing.off", "no such file"),
         ("worst-case smooth --sizes 10000000", "needs about"),
+        ("sweep --error 0", "--error must be positive"),
+        ("vary sharpness --residual", "only to depth"),
+        ("vary depth --growth 0.5", "only to sharpness"),
         ("vary width", "factor must be one of"),
         ("vary measure torus", "only depth takes a source"),
         ("vary sampler --values x", "--values takes numbers"),

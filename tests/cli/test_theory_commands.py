@@ -35,6 +35,7 @@ def sizegen(command):
         ("complexity one-layer --precision 3", {"length": 6, "languages": 40}, "scaling index"),
         ("complexity two-layer --precision 4 --heads 2 --max-states 600", {"exact": False}, "at least"),
         ("program '#a > 0' b ba --temporal --dfa", {"accepts": {"b": False, "ba": True}}, "once('a')"),
+        ("program '#a == #b' ab abab --bits 1", {"positive": False}, "'abab': rejected by it, wrongly"),
         ("diophantine 'x^2 = 9'", {"solution": {"x": 3}, "depth": 2}, "x = 3"),
         ("diophantine '2*x = 3'", {"solution": None}, "no solution"),
     ],
@@ -59,6 +60,8 @@ def test_length_commands(command, facts, words):
         ("length plateau --sizes 4096", "test_length"),
         ("length plateau kgram --difficulties 30", "at most 8"),
         ("rank --ranks 9", "at most the width"),
+        ("rank --width 2 --ranks 3", "at most the width, 2"),
+        ("rank --norm nuclear", "norm must be one of"),
         ("rank --rpe walk", "'none' or 'distance'"),
     ],
 )
@@ -96,6 +99,12 @@ def test_a_plateau_cell_learns(task):
     assert result.settings["test_lengths"] == [8, 16, 32, 64]
     assert row["train_loss"] == row["test_loss"][1] and row["plateau"] == row["test_loss"][-1]
     assert row["plateau"] < row["baseline"]
+
+
+def test_plateau_estimates_a_long_run(monkeypatch):
+    monkeypatch.setattr("sizegen.experiments._plateau.Plateau.measure", lambda *arguments: 1 / 0)
+    shown = sizegen("length plateau --difficulties 2 --sizes 4 --test-length 16 --train-steps 100000")
+    assert shown.stderr.startswith("Estimate: about ")
 
 
 def test_plateau_folder(tmp_path):

@@ -11,7 +11,7 @@ from torch import nn
 
 import sizegen
 from sizegen import domains, experiments
-from sizegen.experiments._audit.result import size_at
+from sizegen.experiments._audit.convergence import size_at
 from sizegen.experiments._results.fits import fit_power_law
 
 SMALL = {"sizes": [16, 64, 256], "runs": 24}

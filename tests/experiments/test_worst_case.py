@@ -15,7 +15,8 @@ from sizegen.experiments._model.rpe_choices import named
 from sizegen.experiments._model.transformer import CappedTransformer
 from sizegen.experiments._runner.execute import repeatable_gradients
 from sizegen.experiments._runner.experiment import Context
-from sizegen.experiments._vary import log10_depth_factor, wasserstein
+from sizegen.experiments._vary.experiment import wasserstein
+from sizegen.experiments._vary.result import log10_depth_factor
 from sizegen.experiments._worst_case import WorstCase
 
 CONTEXT = Context(0, torch.device("cpu"))

@@ -117,6 +117,7 @@ def test_scaling_indices():
     for bias, exponent in [(0.0, 3), (0.875, 8)]:
         two.layers[0].bias.data.fill_(bias)
         assert log10(two, 0.001) - log10(two, 0.01) == pytest.approx(exponent)
+    assert "ignores the model" in str(limit.scaling_index(LimitTransformer(2, precision=8), 0.1, dirichlet=1))
     assert "not a certified length" in str(limit.scaling_index(two, 0.1))
     with pytest.raises(ValueError, match="one layer at finite precision"):
         limit.scaling_index(LimitTransformer(2), 0.1)

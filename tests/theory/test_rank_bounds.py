@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import integrate
 
-from sizegen.experiments._rank import LowRankAttention
+from sizegen.experiments._model.low_rank import LowRankAttention, extreme_weights
 from sizegen.theory.rank import log_covering_number, rademacher_bounds
 
 NORMS = {
@@ -89,6 +89,19 @@ def test_the_model_is_as_defined_and_as_lipschitz_as_the_proof_says(rpe, length)
     other.load_state_dict(model.state_dict())
     other.direction += 0.001 * torch.randn(8, 8, generator=generator)
     assert (model(tokens) - other(tokens)).abs().max() <= torch.linalg.norm(query_key - other.weights()[0], 2)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("rank", "width"), [(1, 1), (2, 12), (12, 12)])
+def test_a_fit_stays_in_the_class_whose_bound_is_given(norm, rank, width):
+    generator = torch.Generator().manual_seed(0)
+    model = LowRankAttention(rank, 3.0, "none", generator, width, norm)
+    model.fit(torch.randn(6, 2, width, generator=generator), torch.ones(6), 2)
+    limits = extreme_weights(rank, 3.0, width, norm)
+    assert NORMS[norm](limits[0].numpy()) == pytest.approx(3)
+    assert 0 < torch.linalg.matrix_rank(model.weights()[0]) <= rank
+    for weight, limit in zip(model.weights()[:2], limits, strict=False):
+        assert NORMS[norm](weight.detach().numpy()) <= NORMS[norm](limit.numpy()) * (1 + 1e-5)
 
 
 def test_bad_weights():

@@ -1,269 +1,153 @@
-"""The function `audit`, and the two distances that each of its cells measures."""
+"""The function `audit`: from its arguments to samplers and cells."""
 
-import contextlib
-import itertools
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sizegen import domains
 from sizegen._checks import require_count, require_positive
-from sizegen._digest import digest
-from sizegen._graph import Graph
-from sizegen.domains import Domain, LargeGraph, PointSet, Tokens
+from sizegen.domains import Domain, LargeGraph
+from sizegen.experiments._audit import calling
+from sizegen.experiments._audit.measurement import REFERENCE_GROWTH, Audit
 from sizegen.experiments._audit.result import AuditResult
-from sizegen.experiments._model.reference import distance
-from sizegen.experiments._model.rpe_choices import EDGE_BYTES
-from sizegen.experiments._runner import (
-    Cause,
-    Cell,
-    Context,
-    Experiment,
-    RunOptions,
-    machine,
-    run,
-    size_cells,
-    sorted_counts,
-)
-from sizegen.experiments._runner.execute import isolated
+from sizegen.experiments._audit.sampling import Sampler, Source, as_domain, token_count
+from sizegen.experiments._runner import RunOptions, run, run_numbers, size_cells, sorted_counts
 from sizegen.experiments._runner.loop import check_machine
 
-_DEFAULT_SIZES = (32, 64, 128, 256, 512, 1024)
-_REFERENCE_GROWTH = 4  # over the largest size
-_REFERENCE_SAMPLES = 8  # their mean has under a fifth of the noise of the largest size
-_FEATURE_BYTES = 16  # while a sample is drawn, in float64
+_TRAINING_DRAWS = 4  # for each of the target size: they are the cheaper and the noisier ones
 
 
 def audit(
     model: Callable[..., Tensor],
-    domain: Domain | Graph | Tensor | np.ndarray | str | os.PathLike[str],
+    domain: Source | Sequence[Source],
     *,
-    inputs: Callable[[Tokens], Any] | None = None,
+    inputs: calling.Inputs | None = None,
     tolerance: float | None = None,
     sizes: Iterable[int] | None = None,
     runs: int = 16,
     reference_size: int | None = None,
+    train_size: int | None = None,
+    target_size: int | None = None,
+    probes: int | None = None,
+    metric: str = "distance",
+    replacement: bool = True,
     **options: Unpack[RunOptions],
 ) -> AuditResult:
-    """Measures how a model's output on n sampled tokens approaches its output on a far larger input.
+    """Measures whether a model's output holds from one input size to another, and whether it settles at all.
 
     A module runs in evaluation mode, without gradients and on its own device, and is left as it was.
 
     Args:
         model: A module or function that maps one sample to a tensor whose shape does not depend on n.
         domain: A `domains.Domain`, a built-in domain's name or a file, whose points are scaled to the unit
-            ball; a `Graph`; or an `(N, c)` array, whose rows become `tokens.points` as they are.
+            ball; a `Graph`; or an `(N, c)` array, whose rows become `tokens.points` as they are. Or a list of
+            those: each is compared with itself, and distances are the RMS over them.
         inputs: Makes the model's arguments from `domains.Tokens`: one value, a tuple, or a dict of keywords.
-            By default the model is given the `Tokens`.
-        tolerance: Estimates the n at which the mean Euclidean error falls to this.
-        sizes: Numbers of tokens. By default they double from 32 to 1,024.
-        runs: Independent samples of each size.
+            By default a `sizegen.nn.Transformer` is given what it reads, and any other model the `Tokens`.
+        tolerance: The move of the mean output that still counts as transfer, by default the scatter at
+            `train_size`. The n at which the mean error falls to it is estimated too.
+        sizes: Numbers of tokens, for the verdict on convergence. By default they double from 32 to 1,024.
+        runs: Independent samples of each size, and four times as many of `train_size`.
         reference_size: The reference is the mean output on 8 samples of this size. By default that is 4
             times the largest size; but a `Graph`, or a cloud no larger than that, is taken whole.
+        train_size, target_size: Together they add `result.transfer`. The model must run at both.
+        probes: For a model with one output a token: so many fixed tokens stand first in every sample, and
+            their rows are compared. Distances are the RMS over them.
+        metric: "distance" is Euclidean. With "predictions", for a classifier's scores, `transfer` and
+            `tolerance` are about the share of predictions that change.
+        replacement: With False, a sample of a cloud or a graph has no token twice.
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     if not callable(model) or not (inputs is None or callable(inputs)):
         raise TypeError("model must be a module or a function, and inputs a function of Tokens")
-    space = _as_domain(domain)
-    chosen = sorted_counts("sizes", _DEFAULT_SIZES if sizes is None else sizes, least=2)
-    size = _REFERENCE_GROWTH * chosen[-1] if reference_size is None else reference_size
-    size = require_count("reference_size", size)
-    whole = False
-    if reference_size is None and isinstance(space, LargeGraph | PointSet):
-        whole = isinstance(space, LargeGraph) or len(space) <= size
-        size = len(space) if whole else size
-    if not whole and size <= chosen[-1]:
-        raise ValueError(f"reference_size must be larger than every size, got {size} and {chosen[-1]}")
-    options["device"] = device = _device_of(model, options.get("device"))
+    spaces = [as_domain(given) for given in (domain if isinstance(domain, list | tuple) else [domain])]
+    if not spaces:
+        raise ValueError("domain is an empty list")
     tolerance = None if tolerance is None else require_positive("tolerance", tolerance)
+    if metric not in ("distance", "predictions"):
+        raise ValueError(f"metric must be 'distance' or 'predictions', got {metric!r}")
+    if metric == "predictions" and (tolerance or 0) >= 1:
+        raise ValueError(f"tolerance is a share of the predictions, so it must be below 1, not {tolerance}")
+    probes = 0 if probes is None else require_count("probes", probes)
+
+    fewest = min(filter(None, map(token_count, spaces)), default=None)
+    if fewest is not None and probes > fewest:
+        raise ValueError(f"probes must be at most the domain's {fewest:,} tokens, not {probes:,}")
+    most = None if replacement else fewest
+    chosen = sorted_counts("sizes", _default_sizes(probes, most) if sizes is None else sizes, probes + 2)
+    transfer_sizes = _transfer_sizes(train_size, target_size, probes)
+    samplers = [
+        Sampler(space, index, probes, bool(replacement), *_reference(space, chosen[-1], reference_size))
+        for index, space in enumerate(spaces)
+    ]
+    asked = {"each of sizes": chosen[-1] + 1, "reference_size": reference_size or 0}
+    for name, size in (asked | {f"{at}_size": n for at, n in transfer_sizes.items()}).items():
+        if most is not None and size > most:
+            bound = "below" if name == "each of sizes" else "at most"
+            raise ValueError(f"without replacement, {name} must be {bound} the domain's {most:,} tokens")
+
+    options["device"] = device = calling.device_of(model, options.get("device"))
     experiment = Audit(
-        model, inputs, space, size, whole, tolerance, device, chosen[0], reference_size is not None
+        model,
+        inputs,
+        samplers,
+        device,
+        tolerance=tolerance,
+        by_predictions=metric == "predictions",
+        transfer_sizes=transfer_sizes,
+        smallest_size=chosen[0],
+        reference_is_given=reference_size is not None,
     )
-    cells = size_cells(chosen, runs)
+    cells = size_cells(chosen, runs) + _transfer_cells(transfer_sizes, runs)
     # The settings try the model on large samples here, before the runner's own check and even for a cluster.
     if options.get("scheduler") is None:
         check_machine(experiment, cells, device)
     else:
-        check_machine(replace(experiment, whole=True), [{"n": max(experiment.probe_sizes)}], device)
+        check_machine(experiment, [{"trial": True, "n": max(experiment.trial_sizes)}], device)
     result = run(experiment, cells, **options)
     if not result.records:
         raise RuntimeError(f"the model failed on every sample: {result.failures[0].reason}")
     return result
 
 
-def _as_domain(given: Any) -> Domain:
-    if isinstance(given, Graph):
-        return LargeGraph(given)
-    if isinstance(given, Tensor | np.ndarray):
-        return PointSet(
-            given.detach().cpu().double() if isinstance(given, Tensor) else given, normalise=False
-        )
-    if not isinstance(given, Domain | str | os.PathLike):
-        raise TypeError(
-            f"domain must be a Domain, a Graph, an array, a name or a file, not {type(given).__name__}"
-        )
-    return domains.load(given)
+def _default_sizes(probes: int, most: int | None) -> list[int]:
+    """Probes are at most a quarter of a sample, and a sample without replacement at most half of its domain."""
+    first = max(32, 1 << (4 * probes - 1).bit_length())
+    if most is not None:
+        first = max(probes + 2, min(first, most // 16))
+    sizes = [first << doublings for doublings in range(max(4, (1024 // first).bit_length()))]
+    return [n for n in sizes if most is None or 2 * n <= most] or [first]
 
 
-def _device_of(model: Any, asked: torch.device | str | None) -> torch.device:
-    tensors = (
-        itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else iter(())
-    )
-    own = next((tensor.device for tensor in tensors), None)
-    device = machine.parse_device(asked or own or "cpu")
-    if own is not None and (
-        own.type != device.type or (own.type == "cuda" and device.index not in (None, own.index))
-    ):
-        raise ValueError(f"the model is on {own}, but device is {device}; move it with .to()")
-    machine.require_device(device)
-    return own or device
+def _reference(domain: Domain, largest: int, given: int | None) -> tuple[int, bool]:
+    """Its size, and whether it is the whole domain."""
+    size = require_count("reference_size", REFERENCE_GROWTH * largest if given is None else given)
+    count = token_count(domain)
+    if given is None and count is not None and (isinstance(domain, LargeGraph) or count <= size):
+        return count, True
+    if size <= largest:
+        raise ValueError(f"reference_size must be larger than every size, got {size} and {largest}")
+    return size, False
 
 
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """Each submodule gets its own mode back: some may have been frozen in evaluation mode."""
-    modes = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
-    try:
-        if modes:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def _transfer_sizes(train: int | None, target: int | None, probes: int) -> dict[str, int]:
+    if train is None and target is None:
+        return {}
+    if train is None or target is None:
+        raise ValueError("give both train_size and target_size, or neither")
+    sizes = {
+        at: require_count(f"{at}_size", n, probes + 1) for at, n in (("train", train), ("target", target))
+    }
+    if train == target:
+        raise ValueError(f"train_size and target_size must differ, but both are {train:,}")
+    return sizes
 
 
-@dataclass
-class Audit(Experiment[AuditResult]):
-    result = AuditResult
-
-    model: Callable[..., Tensor]
-    inputs: Callable[[Tokens], Any] | None
-    domain: Domain
-    reference_size: int
-    whole: bool
-    tolerance: float | None
-    device: torch.device
-    smallest_size: int
-    reference_is_given: bool  # if not, it follows from the sizes
-    _reference: tuple[Tensor, float] | Exception | None = None
-
-    def settings(self) -> dict[str, Any]:
-        model = {
-            "name": getattr(self.model, "__name__", type(self.model).__name__),
-            "fingerprint": self._probe(),
-        }
-        if isinstance(self.model, nn.Module):
-            state = [t for t in self.model.state_dict().values() if isinstance(t, Tensor) and not t.is_sparse]
-            model["digest"] = digest(
-                *(t.cpu().contiguous().reshape(-1).view(torch.uint8).numpy() for t in state)
-            )
-        return {
-            "domain": self.domain.settings(),
-            "model": model,
-            "reference": "whole" if self.whole else "samples",
-            "reference_size": self.reference_size,
-            "tolerance": self.tolerance,
-        }
-
-    @property
-    def probe_sizes(self) -> tuple[int, int]:
-        n = max(2, self.reference_size // _REFERENCE_GROWTH)  # fixed by the settings, unlike the sizes
-        return n, self.smallest_size + (self.smallest_size == n)
-
-    def _probe(self) -> str:
-        """Raises the model's errors at once, with their traceback. The result tells changed code from the old."""
-        context = Context(0, self.device)
-        n, other = self.probe_sizes
-        with isolated({}, context):
-            first, second = (self._sampled(size, context.generator(size)) for size in (n, other))
-        if first.shape != second.shape:
-            raise ValueError(
-                f"the model's output has shape {tuple(first.shape)} for {n} tokens and {tuple(second.shape)} for "
-                f"{other}; pool it, so that sizes can be compared"
-            )
-        return f"{float(first.norm()):.4g}"
-
-    def measure(self, cell: Cell, context: Context) -> dict[str, Any]:
-        limit, reference_error = self._limit(context)
-        output = self._sampled(cell["n"], context.generator("tokens", cell))
-        halved = self._sampled(cell["n"] // 2, context.generator("half", cell))
-        if not limit.shape == output.shape == halved.shape:
-            raise ValueError("the shape of the model's output depends on its input")
-        return {
-            "error": distance(output, limit),
-            "change": distance(output, halved),
-            "reference_error": reference_error,
-            "reference_norm": float(limit.norm()),
-        }
-
-    def _limit(self, context: Context) -> tuple[Tensor, float]:
-        if self._reference is None:
-            try:
-                # A random model must get one reference, whichever cell comes first.
-                with isolated({}, context):
-                    self._reference = self._evaluate_reference(context)
-            except Exception as error:  # kept, since the other cells would only meet it again, and slowly
-                hint = f"on the reference of {self.reference_size:,} tokens (reference_size changes it): {error!r}"
-                self._reference = RuntimeError(hint)
-        if isinstance(self._reference, Exception):
-            raise self._reference
-        return self._reference
-
-    def _evaluate_reference(self, context: Context) -> tuple[Tensor, float]:
-        if self.whole:
-            tokens = self.domain.quadrature(self.reference_size)
-            assert tokens is not None
-            return self._output(Tokens(tokens.features, tokens.points, tokens.graph).to(context.device)), 0.0
-        generators = (context.generator("reference", index) for index in range(_REFERENCE_SAMPLES))
-        outputs = torch.stack([self._sampled(self.reference_size, generator) for generator in generators])
-        return outputs.mean(0), math.sqrt(float(outputs.var(0).sum()) / len(outputs))
-
-    def _sampled(self, n: int, generator: torch.Generator) -> Tensor:
-        return self._output(self.domain.sample(n, generator))
-
-    def _output(self, tokens: Tokens) -> Tensor:
-        with _evaluating(self.model):
-            given = tokens if self.inputs is None else self.inputs(tokens)
-            try:
-                if isinstance(given, Mapping):
-                    output = self.model(**given)
-                else:
-                    output = self.model(*given) if type(given) is tuple else self.model(given)
-            except (TypeError, AttributeError) as error:
-                if self.inputs is None:
-                    error.add_note(
-                        "audit gave the model a domains.Tokens; for tensors, pass inputs=lambda t: t.points"
-                    )
-                raise
-        if not isinstance(output, Tensor) or output.is_complex():
-            raise TypeError(f"the model must return one real tensor, not {type(output).__name__}")
-        if not output.isfinite().all():
-            raise FloatingPointError(f"the model's output on {len(tokens):,} tokens is not finite")
-        return output.detach().to("cpu", torch.float64, copy=True)
-
-    def memory(self, cell: Cell) -> float:
-        """That of the samples' features and graphs; the model's own is unknown."""
-        n = max(cell["n"], 0 if self.whole else self.reference_size)
-        return EDGE_BYTES * self.domain._expected_edges(n) + _FEATURE_BYTES * self.domain.num_features * n
-
-    def memory_cause(self, cell: Cell) -> Cause:
-        if self.reference_is_given:
-            return Cause(f"a reference of {self.reference_size:,} tokens", "use a smaller reference_size")
-        return Cause(f"n = {cell['n']}", "use smaller sizes")
-
-    def work(self, cell: Cell) -> float:
-        return float(cell["n"] ** 2)
-
-    def shared_work(self) -> float:
-        return float(self.reference_size**2 * (1 if self.whole else _REFERENCE_SAMPLES))
-
-    def rehearse(self, cell: Cell, context: Context) -> float:
-        self._sampled(cell["n"], context.generator("tokens", cell))
-        return self.work(cell)
+def _transfer_cells(sizes: dict[str, int], runs: int) -> list[dict[str, Any]]:
+    draws = {"train": _TRAINING_DRAWS, "target": 1}
+    return [
+        {"at": at, "n": n, "run": draws[at] * run + draw}
+        for run in run_numbers(runs)
+        for at, n in sizes.items()
+        for draw in range(draws[at])
+    ]

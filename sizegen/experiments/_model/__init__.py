@@ -1,1 +1,1 @@
-"""The paper's model, its encodings and its reference, which `sweep`, `worst-case` and `vary` share."""
+"""The models that the experiments measure, with their encodings and their reference."""

@@ -10,12 +10,12 @@ from sizegen.domains import Domain
 from sizegen.experiments._model.reference import Reference
 from sizegen.experiments._model.rpe_choices import Encoding
 from sizegen.experiments._model.transformer import WIDTH, CappedTransformer
-from sizegen.experiments._results.convergence import ConvergenceResult
 from sizegen.experiments._runner import Cause, Cell, Context, Experiment
+from sizegen.experiments._runner.experiment import ResultType
 
 
 @dataclass
-class Comparison(Experiment[ConvergenceResult]):
+class Comparison(Experiment[ResultType]):
     reference: Reference
     encoding: Encoding
     backend: str

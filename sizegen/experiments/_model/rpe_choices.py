@@ -32,6 +32,7 @@ class Encoding(ABC):
     name: ClassVar[str]
     num_parameters: ClassVar[int] = 1
     has_limit: ClassVar[bool] = True  # whether it is defined on a quadrature rule
+    is_random: ClassVar[bool] = False  # whether it depends on more than a pair's own two tokens
 
     @abstractmethod
     def bias(self, tokens: Tokens, parameters: Tensor) -> rpe.Bias | None:
@@ -90,6 +91,8 @@ class Distance(Encoding):
 
 
 class _OfGraph(Encoding):
+    is_random = True
+
     def memory(self, domain: Domain, n: int) -> float:
         return super().memory(domain, n) + min(_PANEL_BYTES, 12 * n * n)
 
@@ -118,7 +121,7 @@ class Walk(_OfGraph):
         return rpe.RandomWalk(self._graph(tokens), parameters, (self.steps,))
 
     def stability(self, domain: Domain) -> float | None:
-        if isinstance(domain, Graphon) and domain._alpha > 0.5:
+        if isinstance(domain, Graphon) and domain._alpha > 0.5 and not is_short_walk(self.steps):
             return min(domain._alpha / 2, domain._alpha - 0.5)
         return None
 
@@ -142,6 +145,14 @@ class ShortestPath(_OfGraph):
 
     def _row_work(self, n: int, edges: float) -> float:
         return _PANEL_WORK * n + _BFS_WORK * min(edges, 64 * n)  # dense graphs exit early
+
+
+def is_short_walk(steps: int | None) -> bool:
+    """One step is the adjacency matrix, and two keep a diagonal that does not settle: neither is stable.
+
+    The first release stored a bound for them all the same, so results ask this too.
+    """
+    return steps is not None and steps < 3
 
 
 _KINDS: tuple[type[Encoding], ...] = (NoEncoding, Distance, Walk, ShortestPath)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sizegen._attention import attention
 from sizegen.domains import Tokens
@@ -15,9 +16,11 @@ WIDTH = 16
 class CappedTransformer(nn.Module):
     """Maps tokens to a vector of `WIDTH` numbers; on a quadrature rule it is the continuous model.
 
-    Logits are `(Wq x_i) . (Wk x_j) + bias_ij`, unscaled. There is one head and no residual path. Weights are
+    Logits are `(Wq x_i) . (Wk x_j) + bias_ij`, unscaled. There is one head. Weights are
     drawn with `generator`, a CPU one, and start on their bounds: each matrix has spectral norm `cap`, and so
     has each layer's largest encoding parameter. After an optimiser step, `project` restores the bounds.
+
+    With `residual`, each layer adds to its input, which is padded with zeros or cut to `WIDTH` columns.
 
     With `copies`, that many independent models run as the heads of one call, and every parameter and the
     output gain that leading dimension.
@@ -31,11 +34,12 @@ class CappedTransformer(nn.Module):
         *,
         cap: float = 1.0,
         depth: int = 1,
+        residual: bool = False,
         copies: int | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.encoding, self.cap, self.backend = encoding, cap, backend
+        self.encoding, self.cap, self.residual, self.backend = encoding, cap, residual, backend
         leading = () if copies is None else (copies,)
 
         def draw(*shape: int) -> nn.Parameter:
@@ -55,23 +59,40 @@ class CappedTransformer(nn.Module):
         self.biases = nn.ParameterList(draw(encoding.num_parameters) for _ in widths)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        state = tokens.features[None]  # (heads, n, width)
-        layers = zip(self.queries, self.keys, self.values, self.biases, strict=True)
-        for depth, (query, key, value, parameters) in enumerate(layers, 1):
-            attend = functools.partial(
-                attention,
-                scale=1.0,
-                bias=self.encoding.bias(tokens, torch.atleast_2d(parameters)),
-                weights=tokens.weights,
-                pool="mean" if depth == len(self.biases) else None,
-                backend=self.backend,
-            )
-            if state.shape[-1] < WIDTH:  # the same function, with the n^2 part in fewer dimensions
-                state = _rows(attend(state @ (query.mT @ key), state, state)) @ value.mT
-            else:
-                state = _rows(attend(state @ query.mT, state @ key.mT, state @ value.mT))
-        output = torch.relu(state @ self.hidden.mT) @ self.output.mT
-        return output.reshape(self.output.shape[:-1])
+        return self._read_out(self._layer(-1, self.last_input(tokens), tokens, pool="mean"))
+
+    def control(self, tokens: Tokens) -> Tensor:
+        """The output if attention were uniform: with no query, key or encoding."""
+        state = _mean(tokens.features[None].double(), tokens).float()
+        for value in self.values:
+            state = state @ value.mT + (_widened(state) if self.residual else 0)
+        return self._read_out(state)
+
+    def last_input(self, tokens: Tokens) -> Tensor:
+        """The tokens as they enter the last layer, `(copies, n, width)`."""
+        state = tokens.features[None]
+        for index in range(len(self.values) - 1):
+            state = self._layer(index, state, tokens)
+        return state
+
+    def _layer(self, index: int, state: Tensor, tokens: Tokens, pool: str | None = None) -> Tensor:
+        query, key, value = self.queries[index], self.keys[index], self.values[index]
+        attend = functools.partial(
+            attention,
+            scale=1.0,
+            bias=self.encoding.bias(tokens, torch.atleast_2d(self.biases[index])),
+            weights=tokens.weights,
+            pool=pool,
+            backend=self.backend,
+        )
+        if state.shape[-1] < WIDTH:  # the same function, with the n^2 part in fewer dimensions
+            update = _rows(attend(state @ (query.mT @ key), state, state)) @ value.mT
+        else:
+            update = _rows(attend(state @ query.mT, state @ key.mT, state @ value.mT))
+        return update + _widened(_mean(state, tokens) if pool else state) if self.residual else update
+
+    def _read_out(self, pooled: Tensor) -> Tensor:
+        return (torch.relu(pooled @ self.hidden.mT) @ self.output.mT).reshape(self.output.shape[:-1])
 
     @torch.no_grad()
     def project(self) -> None:
@@ -94,3 +115,13 @@ def require_visible_output(cap: float, depth: int = 1) -> None:
 def _rows(attended: Tensor) -> Tensor:
     """A pooled output, `(heads, width)`, as one token."""
     return attended.reshape(len(attended), -1, attended.shape[-1])
+
+
+def _mean(state: Tensor, tokens: Tokens) -> Tensor:
+    if tokens.weights is None:
+        return state.mean(-2, keepdim=True)
+    return (tokens.weights / tokens.weights.sum()).to(state.dtype)[None] @ state
+
+
+def _widened(state: Tensor) -> Tensor:
+    return functional.pad(state, (0, WIDTH - state.shape[-1]))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sizegen.experiments._model.rpe_choices import Encoding, named
+from sizegen.experiments._model.rpe_choices import Encoding, is_short_walk, named
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.curves import Curve
 from sizegen.experiments._results.fits import Interval
@@ -57,12 +57,16 @@ class ConvergenceResult(CurveResult):
     def _encoding(self) -> Encoding:
         return named(self.settings["rpe"], self.settings.get("steps"))
 
+    @property
+    def _walk_is_short(self) -> bool:
+        return is_short_walk(self.settings.get("steps"))
+
     def _summarise(self) -> dict[str, Any]:
         reference_errors = self._by("n", "reference_error")[self.sizes[-1]]
         summary = {
             "backend": self._backends,
             **self._curve.summary(),
-            "bound_exponent": self.records[0]["bound_exponent"],
+            "bound_exponent": None if self._walk_is_short else self.records[0]["bound_exponent"],
             "reference": self.settings["reference"],
             "reference_error": float(np.mean(reference_errors)),
         }
@@ -92,7 +96,7 @@ class ConvergenceResult(CurveResult):
         figures.draw_curve(axes, self._curve.samples, self._curve.fit, f"mean {self._quantity}")
         if self._curve.fit and (exponent := self.summary["bound_exponent"]) is not None:
             figures.draw_guide(axes, self._curve.fit, exponent, "(the bound's slope)")
-        if self._curve.fit:
+        if self._curve.fit and not self._walk_is_short:
             figures.draw_guide(axes, self._curve.fit, -0.5, linestyle=":")
         if (floor := self.summary["reference_error"]) > min(self.mean_error) / 10:
             axes.axhline(floor, color="C1", linewidth=1, label="the reference's own error")
@@ -122,7 +126,7 @@ class ConvergenceResult(CurveResult):
             warnings.append(
                 "shortest paths have no pointwise limit, so the reference is only a larger sample"
             )
-        if self.settings.get("steps", 3) < 3:
+        if self._walk_is_short:
             warnings.append("one-step walks, and the diagonal of two-step walks, do not tend to the limit")
         return warnings
 

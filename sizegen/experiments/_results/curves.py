@@ -1,11 +1,12 @@
 """One measured quantity against n, as summaries, tables and warnings give it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sizegen.experiments._results.fits import Interval, fit_power_law, mean_interval
+from sizegen.experiments._results.fits import Interval, PowerLaw, fit_power_law, mean_interval
 
 _FEW_RUNS = 8
 SLOWEST_FALL = -0.1  # at this slope, halving an error takes a thousand times the tokens
@@ -18,9 +19,18 @@ class Curve:
         self.samples = samples
         self.sizes = list(samples)
         self.means = [float(np.mean(values)) for values in samples.values()]
-        self.fit = fit_power_law(samples)
-        self.slope = self.fit.slope if self.fit else None
-        self.slope_interval = self.fit.slope_interval if self.fit else None
+
+    @functools.cached_property
+    def fit(self) -> PowerLaw | None:
+        return fit_power_law(self.samples)
+
+    @property
+    def slope(self) -> float | None:
+        return self.fit.slope if self.fit else None
+
+    @functools.cached_property
+    def slope_interval(self) -> Interval | None:
+        return self.fit.slope_interval if self.fit else None
 
     def __str__(self) -> str:
         return str(self.fit or "-")

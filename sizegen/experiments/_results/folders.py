@@ -45,6 +45,17 @@ def read(folder: Path) -> list[Record]:
     return _parse(folder / RECORDS)[0]
 
 
+def stored_settings(folder: Path, experiment: str) -> dict[str, Any] | None:
+    """Those of the folder's first record, if that is a whole one of this experiment."""
+    if not (folder / RECORDS).is_file():
+        return None
+    with open(folder / RECORDS, "rb") as file:
+        record = _decode(next((line for line in file if line.strip()), b""))
+    return (
+        record["settings"] if record and _is_complete(record) and record["experiment"] == experiment else None
+    )
+
+
 @contextlib.contextmanager
 def appending(folder: Path, identity: Record) -> Iterator[tuple[list[Record], Callable[[Record], None]]]:
     """Locks the folder, and yields its records with a function that adds one durably."""

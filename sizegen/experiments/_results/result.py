@@ -129,6 +129,14 @@ class Result(ABC):
                 groups.setdefault(record[name], []).append(record[value])
         return dict(sorted(groups.items()))
 
+    def _size_means(self, value: str, /, **where: Any) -> list[float]:
+        """The mean of the records' `value`s at each size."""
+        return [float(np.mean(values)) for values in self._by("n", value, **where).values()]
+
+    def _all_have(self, key: str) -> bool:
+        """False in a folder that was begun before the key existed, so no mean mixes different samples."""
+        return all(key in record for record in self.records)
+
     @property
     def _backends(self) -> str:
         return "+".join(self._by("backend", "backend"))

@@ -2,7 +2,7 @@
 
 from sizegen import _machine as machine
 from sizegen.experiments._results.folders import Cell
-from sizegen.experiments._runner.cells import run_numbers, size_cells, sorted_counts
+from sizegen.experiments._runner.cells import run_numbers, several, size_cells, sorted_alphas, sorted_counts
 from sizegen.experiments._runner.experiment import Cause, Context, Experiment
 from sizegen.experiments._runner.loop import RunOptions, run
 
@@ -15,6 +15,8 @@ __all__ = [
     "machine",
     "run",
     "run_numbers",
+    "several",
     "size_cells",
+    "sorted_alphas",
     "sorted_counts",
 ]

@@ -1,6 +1,7 @@
 """From an experiment's arguments to its list of cells."""
 
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 from sizegen._checks import require_count
@@ -16,6 +17,22 @@ def sorted_counts(name: str, values: Iterable[int], least: int = 1) -> list[int]
     if not distinct:
         raise ValueError(f"{name} is empty")
     return distinct
+
+
+def several(name: str, given: Any) -> list[Any]:
+    """An argument that is one number or a list of them, as a list."""
+    values = [given] if isinstance(given, Real | str) else list(given)
+    if not values:
+        raise ValueError(f"{name} is empty")
+    return values
+
+
+def sorted_alphas(given: Any) -> list[float]:
+    """A graphon's distinct sparsity exponents, densest first."""
+    alphas = [float(value) for value in several("alpha", given)]
+    if not all(0 <= value <= 1 for value in alphas):
+        raise ValueError(f"alpha must lie in [0, 1], got {given}")
+    return sorted(set(alphas), reverse=True)
 
 
 def run_numbers(runs: int) -> range:

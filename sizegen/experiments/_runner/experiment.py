@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -61,6 +61,10 @@ class Experiment(ABC, Generic[ResultType]):
 
         Torch's global generators are seeded for the cell, and restored afterwards.
         """
+
+    def resuming(self, stored: dict[str, Any]) -> Self:
+        """This experiment for a folder with the `stored` settings, which may hold an earlier release's recipe."""
+        return self
 
     def check(self, device: torch.device) -> None:
         """Raises if no cell could run on this machine's `device`."""

@@ -69,6 +69,9 @@ def run(
     if workers is not None:
         workers = require_count("workers", workers)
     wanted = {cell_key(cell): cell for cell in cells}
+    if folder is not None and not isinstance(out, NewFolderIn):
+        stored = folders.stored_settings(folder, experiment.result._name)
+        experiment = experiment if stored is None else experiment.resuming(stored)
     settings = json.loads(json.dumps({**experiment.settings(), "device": context.device.type}))
     identity = {"experiment": experiment.result._name, "seed": context.seed, "settings": settings}
     if isinstance(out, NewFolderIn):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Unpack
 
 import torch
@@ -19,7 +18,9 @@ from sizegen.experiments._runner import (
     RunOptions,
     machine,
     run,
+    several,
     size_cells,
+    sorted_alphas,
     sorted_counts,
 )
 from sizegen.experiments._runner.execute import isolated
@@ -82,12 +83,10 @@ def stability(
 
     alphas: list[Any] = [None]
     if isinstance(domain, Graphon):
-        alphas = [float(value) for value in _several("alpha", domain._alpha if alpha is None else alpha)]
-        if not all(0 <= value <= 1 for value in alphas):
-            raise ValueError(f"alpha must lie in [0, 1], got {alpha}")
+        alphas = sorted_alphas(domain._alpha if alpha is None else alpha)
     lengths: list[Any] = [None]
     if encoder == "walk":
-        lengths = [Walk().steps] if steps is None else [Walk(k).steps for k in _several("steps", steps)]
+        lengths = [Walk().steps] if steps is None else [Walk(k).steps for k in several("steps", steps)]
     experiment = Stability(domain, encoder, limit, machine.parse_device(options.get("device", "cpu")))
     chosen = sorted_counts("sizes", _DEFAULT_SIZES if sizes is None else sizes, least=2)
     most = biases.LARGEST_RESISTANCE // experiment.growth
@@ -97,13 +96,6 @@ def stability(
         {"alpha": a, "steps": k, **cell} for cell in size_cells(chosen, runs) for a in alphas for k in lengths
     ]
     return run(experiment, cells, **options)
-
-
-def _several(name: str, given: Any) -> list[Any]:
-    values = [given] if isinstance(given, Real | str) else list(given)
-    if not values:
-        raise ValueError(f"{name} is empty")
-    return values
 
 
 @dataclass

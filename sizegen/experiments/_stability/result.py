@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sizegen.experiments._model.rpe_choices import FARTHEST_HOP
+from sizegen.experiments._model.rpe_choices import FARTHEST_HOP, is_short_walk
 from sizegen.experiments._results import figures
 from sizegen.experiments._results.curves import SLOWEST_FALL, Curve, listed
 from sizegen.experiments._results.fits import Interval
@@ -81,9 +81,8 @@ class StabilityResult(Result, name="stability"):
             curves = (self._curve(name, alpha=alpha, steps=steps) for name in names)
             rpe, magnitudes = self.settings["rpe"], self._by("n", "magnitude", alpha=alpha, steps=steps)
             edgeless = [n for n, values in magnitudes.items() if set(values) == {_WITHOUT_EDGES.get(rpe)}]
-            cases.append(
-                _Case(alpha, steps, predictions[alpha, steps], rpe == "shortest-path", edgeless, *curves)
-            )
+            rho = None if is_short_walk(steps) else predictions[alpha, steps]
+            cases.append(_Case(alpha, steps, rho, rpe == "shortest-path", edgeless, *curves))
         return cases
 
     def _curve(self, name: str, **case: Any) -> Curve:

@@ -13,6 +13,7 @@ from sizegen.theory.languages._parsing import ParseError
 from sizegen.theory.languages._program import Program
 from sizegen.theory.languages._read import to_dfa
 from sizegen.theory.languages._regex import Regex
+from sizegen.theory.languages._transformer import ProgramTransformer
 
 __all__ = [
     "Comparison",
@@ -25,6 +26,7 @@ __all__ = [
     "OneLayer",
     "ParseError",
     "Program",
+    "ProgramTransformer",
     "Regex",
     "TwoLayer",
     "compare",

@@ -9,6 +9,7 @@ from sizegen.theory.languages._formula import FormulaReader
 from sizegen.theory.languages._limits import DEFAULT_LIMITS, Budget, Limits
 from sizegen.theory.languages._machine import Language, Machine, outside
 from sizegen.theory.languages._temporal import temporal_text
+from sizegen.theory.languages._transformer import ProgramTransformer
 
 
 class Program(Language):
@@ -99,6 +100,14 @@ class Program(Language):
         if not self.is_positive:
             raise ValueError("only a positive program has a temporal formula; this one compares counts")
         return temporal_text(self._nodes, Budget(limits))
+
+    def to_transformer(self, *, precision: int | None = None) -> ProgramTransformer:
+        """A torch transformer that accepts the same words.
+
+        With `precision`, attention's outputs are rounded to so many bits after the point. The transformer's
+        `exact_below` then says from what length it may err.
+        """
+        return ProgramTransformer(self, precision=precision)
 
     def _machine(self, alphabet: str, budget: Budget) -> Machine:
         for letter, token in self._reader.letters.items():

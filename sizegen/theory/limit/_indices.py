@@ -15,7 +15,7 @@ _TIE = 1e-12  # closer logits differ only by float64 rounding
 class ScalingIndex(NamedTuple):
     """The `log10` of a bound's `formula`, with its hidden constant set to 1.
 
-    It compares models, and certifies no length.
+    It certifies no length. It compares models, unless its formula says that it ignores them.
     """
 
     log10: float
@@ -48,7 +48,8 @@ def scaling_index(model: LimitTransformer, error: float, *, dirichlet: float | N
 
     The paper covers one layer at finite precision and two layers at infinite precision. The constants L and C
     are this project's own. For one layer, `dirichlet` is the least concentration of a Dirichlet prior on token
-    frequencies; the index is then for an average error of about sqrt(`error`).
+    frequencies; the index is then for an average error of about sqrt(`error`). That form's dependence on the
+    model is not known here, so it is the same for every model: it compares errors and priors, not models.
     """
     require_positive("error", error)
     layers = _layers(model)
@@ -58,7 +59,8 @@ def scaling_index(model: LimitTransformer, error: float, *, dirichlet: float | N
         require_positive("dirichlet", dirichlet)
         if len(layers) == 2:
             raise ValueError("the average over Dirichlet frequencies is for one layer")
-        return ScalingIndex(-(2 + 2 / dirichlet) * math.log10(error), "eps^(-2 - 2/alpha_0)")
+        formula = "eps^(-2 - 2/alpha_0), which ignores the model and is the same for every one"
+        return ScalingIndex(-(2 + 2 / dirichlet) * math.log10(error), formula)
 
     radius = float(_inputs(model).norm(dim=-1).max())
     # Bounds the output's change by the 1-norm of a change in one layer's attention weights.

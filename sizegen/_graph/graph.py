@@ -85,6 +85,16 @@ class Graph:
         return self._num_edges
 
     @property
+    def edge_index(self) -> Tensor:
+        """The edges as a new int64 (2, E) tensor, sorted, as PyTorch Geometric expects them.
+
+        An undirected edge stands both ways, and a self-loop once.
+        """
+        heads = self._adjacency.out_nodes
+        tails = torch.repeat_interleave(self._adjacency.out_starts.diff(), output_size=len(heads))
+        return torch.stack([tails, heads.long()])
+
+    @property
     def directed(self) -> bool:
         """If false, each edge runs both ways."""
         return self._directed

@@ -32,6 +32,18 @@ def transition(graph):
     return graph.walk_power(1).to_dense().tolist()
 
 
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("count", [0, 40])
+def test_edge_index_lists_each_direction_once_in_order(count, directed, place):
+    pairs = np.random.default_rng(0).integers(9, size=(count, 2))
+    graph = Graph(torch.from_numpy(pairs.T).to(place), 12, directed=directed)
+    expected = (nx.DiGraph if directed else nx.Graph)(pairs.tolist()).to_directed().edges
+    graph.edge_index.zero_()  # the graph keeps its own copy
+    assert graph.edge_index.T.tolist() == sorted(map(list, expected))
+    assert graph.edge_index.shape == (2, len(expected))
+    assert (graph.edge_index.dtype, graph.edge_index.device) == (torch.int64, graph.device)
+
+
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
 @pytest.mark.parametrize(("directed", "edges"), [(False, 3), (True, 4)])
 def test_repeats_count_once_and_loops_are_kept(directed, edges, dtype, place):

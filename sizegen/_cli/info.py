@@ -8,7 +8,7 @@ from sizegen._cli.output import say, show_json
 
 @grouped
 def info(
-    file: Annotated[str, Argument(metavar="FILE", help="A mesh, point cloud or graph file, or a TU folder.")],
+    file: Annotated[str, Argument(metavar="FILE", help="A mesh, points, a graph, or a TU or OGB folder.")],
     reading: Reading,
     json: Json = False,
 ) -> None:

@@ -68,10 +68,18 @@ class Reading:
         bool | None, Option("--header/--no-header", help="Whether the file's first row names its columns.")
     ] = None
     unweighted: Annotated[bool, Option("--unweighted", help="Ignore the file's edge weights.")] = False
+    columns: Annotated[
+        str | None,
+        Option(
+            metavar="LIST",
+            help="A table's coordinates, by name or from 1, as in 1,2,3. For raw float32, the row length.",
+        ),
+    ] = None
+    key: Annotated[str | None, Option(metavar="NAME", help="The array in an NPZ or HDF5 file.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        weighted = not self.unweighted
-        return {"kind": self.kind, "directed": self.directed, "header": self.header, "weighted": weighted}
+        given = dataclasses.asdict(self)
+        return {"weighted": not given.pop("unweighted"), **given}
 
 
 def grouped(function: Callable[..., None]) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 """From a SOURCE, a built-in domain's name or a file, to a domain."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ def load(
     directed: bool = False,
     header: bool | None = None,
     weighted: bool = True,
+    columns: Sequence[str | int] | str | int | None = None,
+    key: str | None = None,
 ) -> Domain:
     """A built-in domain by name, or the mesh, point cloud or graph in a file. A `Domain` passes through.
 
@@ -50,9 +52,10 @@ def load(
     if alpha is not None and source not in _GRAPHONS:
         raise ValueError(f"alpha applies only to the built-in graphons: {', '.join(_GRAPHONS)}")
     if not isinstance(source, Domain) and source not in _SHAPES and source not in _GRAPHONS:
-        return _read(
-            user_path("source", source), kind=kind, directed=directed, header=header, weighted=weighted
-        )
+        flags = {"kind": kind, "directed": directed, "header": header, "weighted": weighted}
+        return _read(user_path("source", source), **flags, columns=columns, key=key)
+    if columns is not None or key is not None:
+        raise ValueError("columns and key apply only to files")
     if kind is not None or directed or header is not None or not weighted:
         raise ValueError("kind, directed, header and weighted apply only to files")
     if isinstance(source, Domain):
@@ -74,7 +77,7 @@ def _read(path: Path, **options: Any) -> Domain:
         domain = LargeGraph(content.graph, name=path.name)
     else:
         raise io.FileError(
-            f"{path}: a domain is one mesh, point cloud or graph; a TU data set suits transfer"
+            f"{path}: a domain is one mesh, point cloud or graph; a TU data set suits transfer, as does OGB's"
         )
     domain.notes = content.notes
     return domain

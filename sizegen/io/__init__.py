@@ -1,4 +1,4 @@
-"""Read meshes, point clouds, graphs and TU folders; docs/files.md gives the formats and limits."""
+"""Read meshes, point clouds, graphs and folders of graphs; docs/files.md gives the formats and limits."""
 
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
 from sizegen.io._describe import describe

@@ -5,9 +5,10 @@ import re
 
 _COMMENT_MARKS = ("#", "%", "//")
 
-_NUMBER = re.compile(
-    r"[+\u2212-]?((\d+(\.\d*|,\d+)?|\.\d+)(e[+\u2212-]?\d+)?|nan|inf|infinity)", re.I | re.ASCII
-)
+_NUMBER = re.compile(r"(?ai)[+\u2212-]?((\d+(\.\d*|,\d+)?|\.\d+)(e[+\u2212-]?\d+)?|nan|inf|infinity)")
+# The groups are the mark between thousands, and any decimals.
+GROUPED = re.compile(r"(?a)[+\u2212-]?[1-9]\d{0,2}([,.' \u2019\xa0\u202f])\d{3}(?:\1\d{3})*((?!\1)[.,]\d+)?")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _MISSING = re.compile(rf"|na|n/a|nan|null|none|\?|-|{_SPREADSHEET_ERROR.pattern}", re.I)
 _COMMENT_AFTER_NUMBERS = re.compile(r"([-+\d\s.,;|eE]*\d[\s,;|]*)((?:#|\s%|\s//).*)")
@@ -28,8 +29,22 @@ _ROLES = {
 
 
 def is_number(cell: str) -> bool:
-    """True also with a decimal comma, and for NaN and infinity."""
-    return _NUMBER.fullmatch(cell) is not None
+    """True also with a decimal comma or grouped thousands, and for NaN and infinity."""
+    return bool(_NUMBER.fullmatch(cell) or grouping_mark(cell))
+
+
+def is_integer(cell: str) -> bool:
+    return _INTEGER.fullmatch(cell) is not None
+
+
+def is_word(cell: str) -> bool:
+    return any(map(str.isalpha, cell)) and not is_number(cell) and not is_missing(cell)
+
+
+def grouping_mark(cell: str) -> str:
+    """The mark between thousands, if the cell leaves no doubt: 1,250 does, and 10.100.200.255 is an address."""
+    found = GROUPED.fullmatch(cell)
+    return found[1] if found and (found[2] or cell.count(",") > 1) else ""
 
 
 def is_missing(cell: str) -> bool:
@@ -37,7 +52,7 @@ def is_missing(cell: str) -> bool:
 
 
 def to_float(cell: str) -> float:
-    return float(cell.replace(",", ".").replace("\u2212", "-"))
+    return float(cell.replace(grouping_mark(cell), "").replace(",", ".").replace("\u2212", "-"))
 
 
 def is_comment(line: str) -> bool:

@@ -52,6 +52,7 @@ class GraphCollection:
     """G labelled graphs held as one `graph`, of which graph g has the nodes `ptr[g]:ptr[g + 1]`.
 
     `labels` (G,) holds int64 classes 0..C-1, and the files call class c `label_values[c]`.
+    Graphs that the files give no class all have the label 0.
     `node_labels` are int64 as in the files, (n,) or (n, k); `node_attributes` are float32 (n, a).
     `notes` say what was dropped or assumed.
     """
@@ -63,3 +64,6 @@ class GraphCollection:
     node_labels: Tensor | None = None
     node_attributes: Tensor | None = None
     notes: tuple[str, ...] = ()
+
+
+Content = Mesh | PointCloud | GraphFile

@@ -2,15 +2,17 @@
 
 import re
 
-from sizegen.io._cells import is_missing, is_number, to_float
+import numpy as np
+
+from sizegen.io._cells import is_integer, is_missing, is_number, to_float
 from sizegen.io._contents import GraphFile, PointCloud
 from sizegen.io._edge_list import endpoint_columns, konect_banner, read_edge_list
 from sizegen.io._layout import Layout, find_layout, header_or_data
-from sizegen.io._options import Options
-from sizegen.io._points import POINT_SUFFIXES, read_point_table
+from sizegen.io._points import chosen_columns, cloud_of_unnamed_columns, finite_cloud
 from sizegen.io._source import Source
-from sizegen.io._table import is_integer
+from sizegen.io._table import TableReader
 
+_POINT_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts")
 _EDGE_SUFFIXES = (".edges", ".edge", ".edgelist", ".el", ".wel", ".ncol", ".cites")
 _GROUPED_ID = re.compile(r"\d{1,3}|[1-9]\d{0,2}[.,]\d{3}")
 _SAYS_GRAPH = re.compile(r"\b(edges:|edge ?list|(un)?directed (graph|network))", re.IGNORECASE)
@@ -20,15 +22,36 @@ def edges_or_points(reason: str) -> ValueError:
     return ValueError(f"{reason}, so it may hold edges or points; pass --kind graph or --kind points")
 
 
-def read_table(source: Source, options: Options) -> GraphFile | PointCloud:
+def read_table(source: Source) -> GraphFile | PointCloud:
+    options = source.options
     if options.kind == "mesh":
-        raise ValueError("a mesh must be an OFF, OBJ, PLY or STL file, and this is none of them")
-    layout = find_layout(source, options.header)
-    if options.wants_graph or (options.kind is None and _lists_edges(source, layout)):
-        return read_edge_list(source, layout, options)
+        raise ValueError("the file is in no mesh format, such as OFF, OBJ, PLY or STL")
+    layout = find_layout(source)
+    if options.wanted == "graph" or (options.kind is None and _lists_edges(source, layout)):
+        return read_edge_list(source, layout)
     if options.header is None and layout.header is None and _starts_with_column_numbers(layout):
         raise header_or_data(layout.sample[0])
-    return read_point_table(source, layout, options)
+    return _read_points(source, layout)
+
+
+def _read_points(source: Source, layout: Layout) -> PointCloud:
+    chosen = chosen_columns(source, layout.names, layout.width)
+    named = chosen or layout.find("x", "y", "z") or layout.find("x", "y")
+    # A column with gaps is kept, so that they are reported.
+    numeric = [
+        c for c in layout.columns if np.mean([is_number(v) or is_missing(v) for v in layout.cells(c)]) >= 0.5
+    ]
+    if not (columns := named or [column for column in numeric if not layout.is_label(column)]):
+        raise ValueError("no column holds numbers, so the file does not hold points")
+    points = np.column_stack(TableReader(source, layout, dict.fromkeys(columns, "number")).read())
+    is_numbered = len(points) > 2 and points[0, 0] in (0, 1) and (np.diff(points[:, 0]) == 1).all()
+    if not named and len(columns) > 3 and is_numbered:
+        columns, points = columns[1:], points[:, 1:]
+    if not named and source.suffix in _POINT_SUFFIXES:
+        columns, points = columns[:3], points[:, :3]
+    if ignored := [column for column in layout.columns if column not in columns]:
+        source.notes.append(f"Ignored {layout.describe(ignored)}.")
+    return finite_cloud(source, points) if named else cloud_of_unnamed_columns(source, points)
 
 
 def _lists_edges(source: Source, layout: Layout) -> bool:
@@ -45,12 +68,12 @@ def _lists_edges(source: Source, layout: Layout) -> bool:
         if any(map(is_integer, numbers)) and all(map(_GROUPED_ID.fullmatch, numbers)):
             raise edges_or_points("the numbers could be ids with their thousands grouped")
         return False
-    if source.suffix in POINT_SUFFIXES and sum(map(layout.is_numeric, layout.columns)) >= 3:
+    if source.suffix in _POINT_SUFFIXES and sum(map(layout.is_numeric, layout.columns)) >= 3:
         return False
     if not all(map(layout.is_numeric, endpoints)) or any(map(_SAYS_GRAPH.search, layout.comments)):
         return True
 
-    if source.suffix in POINT_SUFFIXES:
+    if source.suffix in _POINT_SUFFIXES:
         raise edges_or_points(f"the file is named {source.suffix} but has two columns of whole numbers")
     if not all(is_integer(cell) or cell.isdecimal() or is_missing(cell) for cell in numbers):
         raise edges_or_points("the first two columns are whole numbers written with decimals")
@@ -59,7 +82,7 @@ def _lists_edges(source: Source, layout: Layout) -> bool:
     others = [column for column in layout.columns if column > endpoints[1] and layout.is_numeric(column)]
     if others and not layout.find("weight") and not _are_weights(layout, endpoints, others):
         raise edges_or_points(f"the table has {len(others) + 2} columns of numbers, the first two whole")
-    layout.notes.append("Took the rows for edges; --kind points reads them as coordinates.")
+    source.notes.append("Took the rows for edges; --kind points reads them as coordinates.")
     return True
 
 
@@ -71,9 +94,7 @@ def _are_weights(layout: Layout, endpoints: list[int], others: list[int]) -> boo
     xs, ys = (set(layout.cells(column)) for column in endpoints)
     # The sample may stop partway along a line of a large grid.
     unfilled = len(xs) * len(ys) - len(values)
-    is_grid = min(len(xs), len(ys)) > 1 and 0 <= unfilled <= (
-        max(len(xs), len(ys)) if len(values) > 100 else 0
-    )
+    is_grid = min(len(xs), len(ys)) > 1 and 0 <= unfilled <= max(len(xs), len(ys)) * (len(values) > 100)
     is_fractional = not all(is_integer(cell) for cell in layout.cells(others[0]))
     return (set(values) == {1} or is_fractional) and not is_grid
 

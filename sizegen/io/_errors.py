@@ -1,5 +1,7 @@
 """One-line errors. Readers raise ValueError with the cause, and `naming` puts the file in front."""
 
+import importlib.util
+import shlex
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -21,12 +23,10 @@ def naming(path: Path) -> Iterator[None]:
         raise
     except (EOFError, zlib.error) as error:
         raise FileError(printable(f"{path}: the compressed data is truncated or damaged")) from error
-    except OSError as error:
-        raise FileError(printable(f"{path}: {error.strerror or error}")) from error
     except MemoryError as error:
         raise FileError(printable(f"{path}: there is not enough memory to read it")) from error
-    except ValueError as error:
-        raise FileError(printable(f"{path}: {error}")) from error
+    except (OSError, ValueError) as error:
+        raise FileError(printable(f"{path}: {getattr(error, 'strerror', None) or error}")) from error
 
 
 @contextmanager
@@ -39,4 +39,11 @@ def parsing(format_name: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
-        raise ValueError(f"not valid {format_name} ({reason})") from error
+        raise ValueError(f"not valid {format_name}, or truncated ({reason})") from error
+
+
+def require_library(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        checkout = Path(__file__).parents[2]
+        target = f"{checkout if (checkout / 'pyproject.toml').exists() else 'PATH/TO/sizegen'}[formats]"
+        raise ValueError(f"reading it needs {module}; run: pip install {shlex.quote(target)}")

@@ -3,10 +3,21 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import NamedTuple
 
 from sizegen._messages import counted, quoted
-from sizegen.io._cells import filled, is_blank, is_comment, is_missing, is_number, role, split, used_width
+from sizegen.io._cells import (
+    filled,
+    is_blank,
+    is_comment,
+    is_missing,
+    is_number,
+    is_word,
+    role,
+    split,
+    used_width,
+)
 from sizegen.io._source import MIB, Source
 
 MAX_COLUMNS = 4096
@@ -17,12 +28,18 @@ _MAX_COMMENTS_KEPT = 100
 # Rarer inside a cell comes first.
 _SEPARATORS = ("\t", ";", "|", ",", None)
 _SPACED_WITH_DECIMAL_COMMA = re.compile(r"\s*([^\s,]++\s++){2}\d++(,\d++)?\s*")
+_UNIT = re.compile(
+    r"(?i)|-|[(\[].*[)\]]|[kcm\xb5un]?(m|s|g|met(er|re)s?)|f(ee)?t|in|deg(rees?)?|\xb0|px|id|name"
+)
 
 
 class Row(NamedTuple):
     number: int
     text: str
     cells: list[str]
+
+    def __str__(self) -> str:
+        return f"line {self.number}, {quoted(self.text)}"
 
 
 @dataclass
@@ -38,7 +55,6 @@ class Layout:
     header: Row | None = None
     names: list[str] = field(default_factory=list)
     row_count: Row | None = None  # a line above the table that gives its length
-    notes: list[str] = field(default_factory=list)
 
     def fits(self, cells: list[str]) -> bool:
         return used_width(cells) <= self.width <= len(cells) and len(filled(cells)) >= 2
@@ -48,6 +64,9 @@ class Layout:
 
     def is_numeric(self, column: int) -> bool:
         return _mostly([is_number(cell) for cell in filled(self.cells(column))])
+
+    def is_label(self, column: int) -> bool:
+        return bool(self.names) and role(self.names[column]) == "label"
 
     def find(self, *roles: str) -> list[int]:
         """The columns that the header gives these roles, or none unless it gives them all."""
@@ -66,13 +85,11 @@ class Layout:
 
 
 def header_or_data(row: Row) -> ValueError:
-    return ValueError(
-        f"line {row.number}, {quoted(row.text)}, may be a header or data; pass --header or --no-header"
-    )
+    return ValueError(f"{row}, may be a header or data; pass --header or --no-header")
 
 
-def find_layout(source: Source, header: bool | None) -> Layout:
-    lines, comments = _first_lines(source)
+def find_layout(source: Source) -> Layout:
+    (lines, comments), header = _first_lines(source), source.options.header
     separator = _find_separator([text for _, text in lines])
     rows = [Row(number, text, split(text, separator)) for number, text in lines]
     typical = _typical_rows([row.cells for row in rows])
@@ -80,25 +97,29 @@ def find_layout(source: Source, header: bool | None) -> Layout:
     if layout.width > MAX_COLUMNS:
         raise ValueError(f"the table has {layout.width:,} columns, over the limit of {MAX_COLUMNS:,}")
     numeric = [c for c in range(layout.width) if _mostly([is_number(cells[c]) for cells in typical])]
+    # Where ids mix names with numbers, a name in the first row is no sign of a header.
+    below = dropwhile(lambda cells: not _all_numbers(cells), (row.cells for row in rows))
+    if len({tuple(cells) for cells in below if any(map(is_word, cells[:2])) and layout.fits(cells)}) > 1:
+        numeric = [column for column in numeric if column > 1]
 
     start, has_header = _find_start(rows, layout, numeric, header)
     for row in rows[:start]:
-        _skip_title(row, layout, header)
+        source.notes.append(_skip_title(row, layout, header))
     if has_header:
         layout.header = rows[start]
-        layout.notes.append(f"Read line {rows[start].number}, {quoted(rows[start].text)}, as the header.")
+        source.notes.append(f"Read {layout.header}, as the header.")
         start += 1
+        if numeric and start < len(rows) and _gives_units(rows[start].cells, layout.header.cells):
+            source.notes.append(f"Skipped {rows[start]}, as units.")
+            start += 1
     if start == len(rows):
         raise ValueError("the file has a header but no data")
     layout.first_line = rows[start].number
     _name_columns(layout, len(typical[0]))
-    layout.sample = [
-        row
-        for row in rows[start:]
-        if layout.fits(row.cells) and not (has_header and row.cells == layout.names)
-    ]
+    repeat = layout.names if has_header else None
+    layout.sample = [row for row in rows[start:] if layout.fits(row.cells) and row.cells != repeat]
     if not layout.sample:
-        raise ValueError(f"line {rows[start].number}, {quoted(rows[start].text)}, does not match the header")
+        raise ValueError(f"{rows[start]}, does not match the header")
     layout.columns = [c for c in range(layout.width) if any(layout.cells(c)) or any(layout.names[c : c + 1])]
     return layout
 
@@ -114,6 +135,13 @@ def _all_numbers(cells: list[str]) -> bool:
 def _is_known_header(cells: list[str], numeric: bool = True) -> bool:
     roles = {role(cell) for cell in cells[:MAX_COLUMNS]}
     return roles >= {"source", "target"} or roles >= ({"x", "y"} if numeric else {"x", "y", "z"})
+
+
+def _gives_units(cells: list[str], names: list[str]) -> bool:
+    """Under x and y any words are units. Under other names they might be nodes."""
+    if any(map(is_number, cells)) or all(map(is_missing, cells)) or cells == names:
+        return False
+    return all(map(_UNIT.fullmatch, cells[:2])) or {"x", "y"} <= set(map(role, names))
 
 
 def _first_lines(source: Source) -> tuple[list[tuple[int, str]], list[str]]:
@@ -150,10 +178,8 @@ def _find_separator(lines: list[str]) -> str | None:
                 separator != "," or not all(map(_SPACED_WITH_DECIMAL_COMMA.fullmatch, lines[titles:])),
             )
     if not evidence:
-        raise ValueError(
-            f"rows such as {quoted(lines[titles])} have one column, but edges and points need two or more, "
-            "separated by commas, tabs, semicolons or spaces"
-        )
+        need = "edges and points need two or more, separated by commas, tabs, semicolons or spaces"
+        raise ValueError(f"rows such as {quoted(lines[titles])} have one column, but {need}")
     return max(evidence, key=evidence.__getitem__)
 
 
@@ -186,9 +212,10 @@ def _find_start(rows: list[Row], layout: Layout, numeric: list[int], header: boo
         return fitting[0], False
     if first_data - 1 in fitting:
         above = top[first_data - 1]
-        if not header and any(is_number(c) or (c and is_missing(c)) for c in above.cells):
-            raise header_or_data(above)
-        if not header and not any(above.cells[c] for c in numeric):
+        if first_data - 2 in fitting and all(map(_UNIT.fullmatch, above.cells)):
+            return first_data - 2, True
+        has_values = any(is_number(c) or is_missing(c) for c in filled(above.cells))
+        if not header and (has_values or not any(above.cells[c] for c in numeric)):
             raise header_or_data(above)
         return first_data - 1, True
     if header and first_data and _all_numbers(top[first_data - 1].cells):
@@ -196,20 +223,18 @@ def _find_start(rows: list[Row], layout: Layout, numeric: list[int], header: boo
     return first_data, bool(header)
 
 
-def _skip_title(row: Row, layout: Layout, header: bool | None) -> None:
+def _skip_title(row: Row, layout: Layout, header: bool | None) -> str:
+    """Returns the note."""
     cells = filled(row.cells)
     is_count = len(cells) == 1 and re.fullmatch(r"[0-9]{1,30}", row.cells[0])
     if is_count and layout.row_count is None and not header:
         # XYZ and PTS files may open with their length.
         layout.row_count = row
-        layout.notes.append(f"Read line {row.number}, {quoted(cells[0])}, as the number of rows.")
-    elif _mostly([is_number(cell) for cell in cells]) and not header:
-        raise ValueError(
-            f"line {row.number}, {quoted(row.text)}, has {counted(len(cells), 'column')} where "
-            f"the rows below have {layout.width}; pass --header if it is a header"
-        )
-    else:
-        layout.notes.append(f"Skipped line {row.number}, {quoted(row.text)}, as a title.")
+        return f"Read line {row.number}, {quoted(cells[0])}, as the number of rows."
+    if _mostly([is_number(cell) for cell in cells]) and not header:
+        widths = f"{counted(len(cells), 'column')} where the rows below have {layout.width}"
+        raise ValueError(f"{row}, has {widths}; pass --header if it is a header")
+    return f"Skipped {row}, as a title."
 
 
 def _name_columns(layout: Layout, row_length: int) -> None:
@@ -225,8 +250,6 @@ def _name_columns(layout: Layout, row_length: int) -> None:
             names = ["", *names]
         layout.width = max(layout.width, min(len(names), row_length))
         if len(names) != layout.width and not layout.fits(layout.header.cells):
-            raise ValueError(
-                f"the header, {quoted(layout.header.text)}, has {counted(len(names), 'column')} "
-                f"but the rows have {layout.width}"
-            )
+            widths = f"{counted(len(names), 'column')} but the rows have {layout.width}"
+            raise ValueError(f"the header, {quoted(layout.header.text)}, has {widths}")
         layout.names = names + [""] * (layout.width - len(names))

@@ -1,7 +1,9 @@
-"""GML and GraphML through NetworkX."""
+"""GML through NetworkX, and GraphML and GEXF through ElementTree: NetworkX loses nested graphs."""
 
+import io
 import re
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -9,78 +11,81 @@ from sizegen._messages import counted, quoted
 from sizegen.io._contents import GraphFile
 from sizegen.io._edges import build_graph
 from sizegen.io._errors import parsing
-from sizegen.io._options import Options
-from sizegen.io._source import MAX_DOCUMENT_BYTES, Source
-
-GML_OPENING = re.compile(r"^[ \t]*graph\s*\[", re.IGNORECASE | re.MULTILINE)
+from sizegen.io._source import MAX_DOCUMENT_BYTES, Source, require_within_limit
 
 
-def read_gml(source: Source, options: Options) -> GraphFile:
+def read_gml(source: Source) -> GraphFile:
     import networkx
 
     # NetworkX refuses repeated edges unless the file calls itself a multigraph.
-    text = GML_OPENING.sub("graph [ multigraph 1 ", source.document("GML"), count=1)
-    with parsing("GML, or truncated"):
+    text = re.sub(r"(?im)^[ \t]*graph\s*\[", "graph [ multigraph 1 ", source.document("GML"), count=1)
+    with parsing("GML"):
         network = networkx.parse_gml(text, label=None)
-    labels = [str(label) for _, label in network.nodes(data="label") if label is not None]
-    if len(set(labels)) == len(network):
-        return _from_network(network, np.array(labels, dtype=object), options)
-    ids = list(network)
-    are_integers = all(isinstance(node, int) and abs(node) < 2**63 for node in ids)
-    node_ids = np.array(ids, dtype=np.int64) if are_integers else np.array(list(map(str, ids)), dtype=object)
-    return _from_network(network, node_ids, options)
+    ids, labels = list(network), [str(label) for _, label in network.nodes(data="label") if label is not None]
+    node_ids = np.array(labels if len(set(labels)) == len(ids) else list(map(str, ids)), dtype=object)
+    if len(set(labels)) < len(ids) and all(isinstance(node, int) and abs(node) < 2**63 for node in ids):
+        node_ids = np.array(ids, dtype=np.int64)
+    return _from_records(source, ids, node_ids, list(network.edges(data=True)), network.is_directed())
 
 
-def read_graphml(source: Source, options: Options) -> GraphFile:
-    from networkx.readwrite.graphml import GraphMLReader
-
-    source.require_at_most(MAX_DOCUMENT_BYTES, "GraphML")
-    with source.binary() as stream:
-        # As bytes, because XML declares its own encoding.
-        document = stream.read().lstrip()
+def read_xml_graph(source: Source) -> GraphFile:
+    require_within_limit(source.size, "GraphML and GEXF", MAX_DOCUMENT_BYTES)
+    document = source.data().lstrip()  # as bytes, because XML declares its own encoding
     if b"<!ENTITY" in document:
         raise ValueError("the file defines XML entities, which are not expanded")
-    reader = GraphMLReader(force_multigraph=True)
-    with_namespace = f'<graphml xmlns="{reader.NS_GRAPHML}">'.encode()
-    with parsing("GraphML, or truncated"):
-        networks = list(reader(string=document.replace(b"<graphml>", with_namespace, 1)))
-    if len(networks) != 1:
-        raise ValueError(f"the file holds {len(networks)} GraphML graphs, where one was expected")
-    return _from_network(networks[0], np.array(list(networks[0]), dtype=object), options)
+    with parsing("XML"):
+        elements = [element for _, element in ElementTree.iterparse(io.BytesIO(document))]
+    for element in elements:
+        element.tag = element.tag.rpartition("}")[2].lower()  # whatever the namespace
+    root = elements[-1]
+    if root.tag not in ("graphml", "gexf") or len(root.findall("graph")) != 1:
+        raise ValueError(
+            f"the file holds {len(root.findall('graph'))} GraphML graphs or GEXF graphs, not one"
+        )
+    if root.find(".//hyperedge") is not None:
+        raise ValueError("the graph has hyperedges, which are not read")
+    keys = [key for key in root.iter("key") if key.get("for", "all") in ("edge", "all")]
+    keys += root.findall(".//attributes[@class='edge']/attribute")
+    names = {key.get("id"): key.get("attr.name") or key.get("title") or key.get("id") for key in keys}
+    defaults = {names[key.get("id")]: value for key in keys if (value := key.findtext("default"))}
+    edges, is_arc = [], []
+    for graph in root.iter("graph"):
+        default = graph.get("edgedefault") or graph.get("defaultedgetype", "")
+        for edge in graph.findall("edge") + graph.findall(".//edges/edge"):
+            values = defaults | {names.get(d.get("key"), d.get("key")): d.text for d in edge.iter("data")}
+            values |= {names.get(v.get("for", v.get("id"))): v.get("value") for v in edge.iter("attvalue")}
+            values |= {"weight": edge.get("weight")} if "weight" in edge.attrib else {}
+            edges.append((edge.get("source"), edge.get("target"), values))
+            is_arc.append(
+                edge.get("directed", edge.get("type", default)).lower() in ("directed", "true", "1")
+            )
+    ids = [element.get("id") for element in elements if element.tag == "node"]
+    if None in (ids := list(dict.fromkeys([*ids, *(end for edge in edges for end in edge[:2])]))):
+        raise ValueError("a node lacks its id, or an edge its source or target")
+    if nested := len(root.findall(".//node//node")):
+        source.notes.append(
+            f"Read {counted(nested, 'nested node')} into the one graph, beside their parents."
+        )
+    return _from_records(source, ids, np.array(ids, dtype=object), edges, is_arc or default == "directed")
 
 
-def _from_network(network: Any, node_ids: np.ndarray, options: Options) -> GraphFile:
-    index = {node: position for position, node in enumerate(network)}
-    edges = list(network.edges(data=True))
-    pairs = np.array([(index[u], index[v]) for u, v, _ in edges], dtype=np.int64).reshape(-1, 2)
-    defaults = network.graph.get("edge_default")
-    defaults = defaults if isinstance(defaults, dict) else {}
-    attributes = sorted({str(name) for _, _, data in edges for name in data} | set(defaults))
+def _from_records(source: Source, ids: list[Any], node_ids: Any, edges: list[Any], is_arc: Any) -> GraphFile:
+    index = {node: position for position, node in enumerate(ids)}
+    ends = np.array([(index[u], index[v]) for u, v, _ in edges], dtype=np.int64).reshape(-1, 2).T
+    attributes = sorted({str(name) for _, _, data in edges for name in data} - {"id"})
     # Newman's GML files call the weight "value".
     weight = next((a for wanted in ("weight", "value") for a in attributes if a.lower() == wanted), None)
-
-    notes, weights = [], None
-    if weight is not None and options.weighted:
-        values = [data.get(weight, defaults.get(weight)) for _, _, data in edges]
-        weights = np.array([_to_weight(value) for value in values], dtype=np.float64)
+    weights = None
+    if weight is not None and source.options.weighted:
+        values = [data.get(weight) for _, _, data in edges]
+        try:
+            weights = np.array([1.0 if value is None else float(value) for value in values])
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"a weight is not a number ({error!s:.99}); pass --unweighted") from None
         attributes.remove(weight)
-        notes.append(f"Read the attribute {quoted(weight)} as edge weights; --unweighted ignores it.")
+        source.notes.append(f"Read the attribute {quoted(weight)} as edge weights; --unweighted ignores it.")
         if missing := values.count(None):
-            notes.append(f"Gave the weight 1 to {counted(missing, 'edge')} without one.")
-    if ignored := [quoted(name) for name in attributes if name != "id"]:
-        notes.append(f"Ignored the edge attributes {', '.join(ignored[:12])}.")
-    if options.directed and not network.is_directed():
-        notes.append("The file says that it is undirected, so each edge runs both ways.")
-        between = pairs[:, 0] != pairs[:, 1]
-        pairs = np.vstack([pairs, pairs[between, ::-1]])
-        weights = None if weights is None else np.concatenate([weights, weights[between]])
-    return build_graph(pairs.T, weights, node_ids, options.directed or network.is_directed(), notes)
-
-
-def _to_weight(value: Any) -> float:
-    try:
-        return 1.0 if value is None else float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError(
-            f"the weight {quoted(value)} is not a number; pass --unweighted to ignore it"
-        ) from None
+            source.notes.append(f"Gave the weight 1 to {counted(missing, 'edge')} without one.")
+    if attributes:
+        source.notes.append(f"Ignored the edge attributes {', '.join(map(quoted, attributes[:12]))}.")
+    return build_graph(source, ends, weights, node_ids, is_arc)

@@ -1,117 +1,88 @@
-"""Adjacency matrices, and the NPZ and NPY files of SciPy and NumPy. Nothing is unpickled."""
+"""Adjacency matrices, and Matrix Market through SciPy."""
 
-import math
-import zipfile
-from typing import IO, Any
+import io
+import re
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
-from scipy.sparse import coo_array, load_npz
+from scipy.sparse import coo_array
 
 from sizegen._messages import counted, quoted
-from sizegen.io._contents import GraphFile, PointCloud
-from sizegen.io._edges import build_graph, number_nodes
-from sizegen.io._edges_or_points import edges_or_points
+from sizegen.io._contents import GraphFile
+from sizegen.io._edges import build_graph, declared_nodes, require_few_nodes
 from sizegen.io._errors import parsing
-from sizegen.io._options import Options
-from sizegen.io._points import point_cloud
-from sizegen.io._source import MAX_BYTES, MAX_DECLARED_NODES, MIB, Source
+from sizegen.io._rows import require_count
+from sizegen.io._source import Source
+
+_BANNER = re.compile(r"\s*%*\s*matrixmarket\s+matrix\s+(coordinate|array)\s+(\w+)\s+([\w-]+).*", re.I)
+_VALUE = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][+-]?+\d++)?+"
 
 
 def require_square(shape: Any, subject: str) -> None:
     if len(shape) != 2 or shape[0] != shape[1]:
-        size = " x ".join(f"{length:,}" for length in shape)
-        raise ValueError(f"{subject} a {size} matrix, but an adjacency matrix is square")
-    if shape[0] > MAX_DECLARED_NODES:
-        raise ValueError(f"the header declares {shape[0]:,} nodes, over the limit of {MAX_DECLARED_NODES:,}")
+        raise ValueError(
+            f"{subject} a {' x '.join(map(str, shape))} matrix, but an adjacency matrix is square"
+        )
+    require_few_nodes(shape[0])
 
 
-def read_npz(source: Source, options: Options) -> GraphFile:
-    with source.binary() as stream:
-        with parsing("NPZ, or truncated"):
-            archive = zipfile.ZipFile(stream)
-        if not {"format.npy", "shape.npy", "data.npy"} <= set(archive.namelist()):
-            raise ValueError(
-                f"a zip archive of {quoted(', '.join(archive.namelist()))}, not a matrix saved by "
-                "scipy.sparse.save_npz; unpack an archive, save an array as NPY, and save a spreadsheet as CSV"
-            )
-        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-            raise ValueError(
-                f"the file unpacks to more than {MAX_BYTES // MIB:,} MiB, the limit for any file"
-            )
-        for member in archive.infolist():
-            with parsing("NPZ"), archive.open(member) as array:
-                _check_array_header(array, member.file_size)
-        stream.seek(0)
-        with parsing("NPZ"):
-            matrix = load_npz(stream)
-    require_square(matrix.shape, "the file holds")
-    if hasattr(matrix, "check_format"):
-        # SciPy's compiled routines trust the indices.
-        with parsing("NPZ"):
-            matrix.check_format(full_check=True)
-    return from_adjacency(matrix, options, [], first_id=0)
-
-
-def from_adjacency(
-    matrix: Any, options: Options, notes: list[str], first_id: int, is_triangle: bool = False
-) -> GraphFile:
+def from_adjacency(source: Source, matrix: Any, first_id: int, is_triangle: bool = False) -> GraphFile:
     with parsing("as a matrix"):
         entries = coo_array(matrix)
-    if options.weighted and entries.dtype.kind not in "biuf":
+    if source.options.weighted and entries.dtype.kind not in "biuf":
         raise ValueError("the entries are not real numbers; pass --unweighted to use only their positions")
     if zeros := int((entries.data == 0).sum()):
-        notes.append(f"Dropped {counted(zeros, 'entry', 'entries')} of value 0.")
+        source.notes.append(f"Dropped {counted(zeros, 'entry', 'entries')} of value 0.")
         entries.eliminate_zeros()
-    ends = np.stack(entries.coords).astype(np.int64)
-    weights = entries.data.astype(np.float64) if options.weighted else np.ones(entries.nnz)
+    ends, directed = np.stack(entries.coords).astype(np.int64), source.options.directed
+    weights = entries.data.astype(np.float64) if source.options.weighted else np.ones(entries.nnz)
     if (weights != 1).any():
-        notes.append("Read the values as edge weights; --unweighted ignores them.")
-    directed = options.directed
-    if is_triangle and directed:
-        off_diagonal = ends[0] != ends[1]
-        ends = np.hstack([ends, ends[::-1, off_diagonal]])
-        weights = np.concatenate([weights, weights[off_diagonal]])
-    elif not is_triangle and not directed:
-        directed = not _is_symmetric(ends, weights, entries.shape[0])
-        if directed:
-            notes.append("The matrix is not symmetric, so the graph is directed, from row to column.")
+        source.notes.append("Read the values as edge weights; --unweighted ignores them.")
+    if not is_triangle and not directed:
+        summed = coo_array((weights, tuple(ends)), shape=entries.shape).tocsr()
+        if directed := (summed != summed.T).nnz > 0:
+            source.notes.append("The matrix is not symmetric, so the graph is directed, from row to column.")
         else:
-            upper = ends[0] <= ends[1]
-            ends, weights = ends[:, upper], weights[upper]
-    node_ids = np.arange(first_id, first_id + entries.shape[0])
-    return build_graph(ends, weights, node_ids, directed, notes)
+            ends, weights = ends[:, ends[0] <= ends[1]], weights[ends[0] <= ends[1]]
+    node_ids = declared_nodes(entries.shape[0], first_id)
+    return build_graph(source, ends, weights, node_ids, directed and not is_triangle)
 
 
-def _is_symmetric(ends: np.ndarray, weights: np.ndarray, num_nodes: int) -> bool:
-    matrix = coo_array((weights, tuple(ends)), shape=(num_nodes, num_nodes)).tocsr()
-    return bool((matrix != matrix.T).nnz == 0)
+def read_matrix_market(source: Source) -> GraphFile:
+    """SciPy is handed checked text: it reads 1,5 as 1, and fills a truncated triangle with zeros."""
+    from scipy.io import mmread
 
-
-def _check_array_header(stream: IO[bytes], size: int) -> None:
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(stream)
-    if dtype.hasobject:
-        raise ValueError("the array holds Python objects, which are never unpickled")
-    if math.prod(shape) * dtype.itemsize > size - stream.tell():
-        raise ValueError(f"truncated: the header declares {math.prod(shape):,} values in {size:,} bytes")
-
-
-def read_npy(source: Source, options: Options) -> GraphFile | PointCloud:
-    with source.binary() as stream, parsing("NPY"):
-        _check_array_header(stream, source.size)
-        stream.seek(0)
-        array = np.load(stream, allow_pickle=False)
-    if array.dtype.kind not in "iuf" or array.ndim not in (1, 2) or not array.size:
+    text = "\n".join(block for _, block in source.blocks())
+    if not (banner := _BANNER.match(text)):
+        example = "'%%MatrixMarket matrix coordinate pattern symmetric'"
+        raise ValueError(f"the first line is not like {example}; pass --kind graph for a plain edge list")
+    layout, field, symmetry = map(str.lower, banner.groups())
+    size_line, _, text = re.sub("#.*", "", re.sub("%.*", "", text[banner.end() :])).lstrip().partition("\n")
+    sizes, is_dense = size_line.split(), layout == "array"
+    if len(sizes) != 3 - is_dense or not all(map(str.isdecimal, sizes)):
+        expected = "rows columns" + " entries" * (not is_dense)
+        raise ValueError(f"the size line is missing: expected '{expected}', but found {quoted(size_line)}")
+    require_square(
+        [int(size) for size in sizes[:2]], f"the size line, {quoted(size_line)}, is missing or gives"
+    )
+    source.require_room(int(sizes[0]) ** 2 if is_dense else int(sizes[2]), "entries", 2 - is_dense)
+    position, repeats = (
+        r"\d++[ \t]++\d++" * (not is_dense),
+        {"pattern": "?+", "complex": "{2}"}.get(field, ""),
+    )
+    entry = rf"{position}(?:(?:[ \t]++|(?<!\S)){_VALUE}){repeats}"
+    if rest := re.sub(rf"(?a)(?:[ \t]*+(?:{entry})?+[ \t]*+(?:\n|\Z))*+", "", text, count=1):
         raise ValueError(
-            f"the array is {array.dtype} of shape {array.shape}, not real numbers of shape (n, c)"
+            f"the entry {quoted(rest.splitlines()[0])} is truncated, or not of the declared kind"
         )
-    is_pairs = array.dtype.kind in "iu" and array.ndim == 2 and 2 in array.shape
-    if options.wants_graph:
-        if not is_pairs or array.max() >= 2**63:
-            raise ValueError("an array of edges must be of integers within int64, shaped (m, 2) or (2, m)")
-        ends = np.array(array.T if array.shape[1] == 2 else array, dtype=np.int64, order="C")
-        return build_graph(ends, None, number_nodes(ends), options.directed, [])
-    if is_pairs and options.kind is None:
-        raise edges_or_points(f"the array is integers of shape {array.shape}")
-    return point_cloud(array.astype(np.float64).reshape(len(array), -1), [], options)
+    if is_dense and symmetry == "symmetric" and field != "complex":
+        require_count(int(sizes[0]) * (int(sizes[0]) + 1) // 2, len(text.split()), "values")
+    if field == "pattern" and re.match(r"\s*\d+\s+\d+[ \t]+\S", text):
+        source.notes.append("Ignored the values, as the first line says 'pattern'.")
+    # Read as "general", the entries stay as listed, so that repeats can be counted.
+    is_triangle = symmetry == "symmetric" and not is_dense
+    kind = f"{layout} {field.replace('integer', 'real')} {'general' if is_triangle else symmetry}"
+    with parsing("Matrix Market"):
+        tidy = io.BytesIO(f"%%MatrixMarket matrix {kind}\n{' '.join(sizes)}\n{text}\n".encode())
+        matrix = mmread(tidy, spmatrix=False)
+    return from_adjacency(source, matrix, 1, is_triangle)

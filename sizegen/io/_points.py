@@ -1,87 +1,76 @@
-"""A text table or an array as a point cloud."""
+"""From rows of numbers to a point cloud: which columns are coordinates, and which rows are points."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sizegen._messages import counted
-from sizegen.io._cells import is_missing, is_number, role
+from sizegen._messages import counted, quoted
 from sizegen.io._contents import PointCloud
-from sizegen.io._layout import Layout
-from sizegen.io._options import Options
 from sizegen.io._source import Source
-from sizegen.io._surface import require_finite
-from sizegen.io._table import TableReader
-
-POINT_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts")
 
 
-def read_point_table(source: Source, layout: Layout, options: Options) -> PointCloud:
-    named = layout.find("x", "y", "z") or layout.find("x", "y")
-    columns = named or [column for column in layout.columns if _holds_coordinates(layout, column)]
-    if not columns:
-        raise ValueError("no column holds numbers, so the file does not hold points")
-    notes = list(layout.notes)
-    reader = TableReader(source, layout, dict.fromkeys(columns, "number"))
-    points = np.column_stack(reader.read())
-    if not named and _starts_with_row_numbers(points):
-        columns, points = columns[1:], points[:, 1:]
-    if not named and source.suffix in POINT_SUFFIXES:
-        columns, points = columns[:3], points[:, :3]
-    if ignored := [column for column in layout.columns if column not in columns]:
-        notes.append(f"Ignored {layout.describe(ignored)}.")
-    return point_cloud(points, notes + reader.notes, options)
+def chosen_columns(source: Source, names: list[str], width: int) -> list[int]:
+    """The positions that `--columns` gives, by name or counting from 1."""
+    positions = {str(c + 1): c for c in range(width)} | {n.casefold(): c for c, n in enumerate(names)}
+    positions |= {name: c for c, name in enumerate(names)}
+    chosen = [positions.get(name, positions.get(name.casefold(), -1)) for name in source.options.columns]
+    if -1 in chosen or len(set(chosen)) < len(chosen):
+        choices = "".join(f", {quoted(name)}" for name in names[:12])
+        raise ValueError(f"--columns must pick different columns out of: 1 to {width}{choices}")
+    return chosen
 
 
-def point_cloud(points: NDArray[np.float64], notes: list[str], options: Options) -> PointCloud:
-    if options.kind is None:
-        _refuse_other_tables(points)
-    if extras := _name_extra_columns(points):
-        notes.append(
-            f"Ignored {counted(points.shape[1] - 3, 'column')} after x, y and z, taken for {extras}."
+def require_finite(is_finite: np.ndarray, noun: str) -> None:
+    if not is_finite.all():
+        count = f"{(~is_finite).sum():,} of {len(is_finite):,} {noun}"
+        raise ValueError(
+            f"NaN or infinite coordinates in {count}, first in number {is_finite.argmin() + 1:,}"
         )
+
+
+def finite_cloud(source: Source, points: np.ndarray) -> PointCloud:
+    """Without the rows of NaN that mark where a sensor measured nothing."""
+    is_finite = np.isfinite(points).all(axis=1)
+    if not is_finite.any():
+        raise ValueError("every point is NaN or infinite" if len(points) else "the file has no points")
+    if dropped := int((~is_finite).sum()):
+        source.notes.append(f"Dropped {counted(dropped, 'point')} with NaN or infinite coordinates.")
+    return PointCloud(np.ascontiguousarray(points[is_finite], np.float64), tuple(source.notes))
+
+
+def cloud_of_unnamed_columns(source: Source, points: np.ndarray) -> PointCloud:
+    rows, columns = points.shape
+    if source.options.kind is None and (doubt := _doubt(points)):
+        raise ValueError(
+            f"the {rows:,} x {columns:,} table {doubt}, or pass --kind points if rows are points"
+        )
+    if extras := _name_extra_columns(points):
+        source.notes.append(f"Ignored {counted(columns - 3, 'column')} after x, y and z, taken for {extras}.")
         points = points[:, :3]
-    elif points.shape[1] > 3:
-        notes.append(f"Read all {points.shape[1]:,} columns as coordinates.")
-    require_finite(points, "points")
-    return PointCloud(np.ascontiguousarray(points), tuple(notes))
+    elif columns > 3:
+        source.notes.append(f"Read all {columns:,} columns as coordinates.")
+    require_finite(np.isfinite(points).all(axis=1) | np.isnan(points).all(axis=1), "points")
+    return finite_cloud(source, points)
 
 
-def _refuse_other_tables(points: NDArray[np.float64]) -> None:
+def _doubt(points: np.ndarray) -> str | None:
     rows, columns = points.shape
     if rows == columns > 3 and (points == points.T).all():
-        doubt = "is symmetric, like an adjacency matrix; save a graph as edges or as Matrix Market"
-    elif rows <= 3 and columns >= 10:
-        doubt = "may have a point in each column; transpose it"
-    else:
-        return
-    raise ValueError(
-        f"the {rows:,} x {columns:,} table {doubt}, or pass --kind points if each row is a point"
-    )
+        return "is symmetric, like an adjacency matrix; save a graph as edges or as Matrix Market"
+    if rows <= 3 and columns >= 10:
+        return "may have a point in each column; transpose it"
+    is_shaded = columns == 7 and rows > 9 and 0 <= points[:, 4:].min() <= points[:, 4:].max() <= 1
+    if is_shaded and np.abs(points[:, :3]).max(axis=0).min() > 1 and not _name_extra_columns(points):
+        return "may end in an intensity and colours; pass --columns 1,2,3"
+    return None
 
 
-def _holds_coordinates(layout: Layout, column: int) -> bool:
-    if layout.names and role(layout.names[column]) == "label":
-        return False
-    # A column with gaps is kept, so that they are reported.
-    cells = layout.cells(column)
-    return 2 * sum(is_number(cell) or is_missing(cell) for cell in cells) >= len(cells)
-
-
-def _starts_with_row_numbers(points: NDArray[np.float64]) -> bool:
-    if points.shape[1] < 4 or len(points) < 3:
-        return False
-    return points[0, 0] in (0, 1) and bool((np.diff(points[:, 0]) == 1).all())
-
-
-def _name_extra_columns(points: NDArray[np.float64]) -> str | None:
-    if points.shape[1] not in (6, 7, 9):
-        return None
-    extra = points[:, 3:6]
-    with np.errstate(all="ignore"):
-        lengths = np.linalg.norm(extra, axis=1)
-    # Exporters write zeros or NaN where a normal is undefined.
-    is_unit = np.abs(lengths - 1) < 0.02
-    if is_unit.mean() > 0.9:
-        return "normals"
-    is_colour = (extra == np.floor(extra)) & (extra >= 0) & (extra <= 255)
-    return "colours" if is_colour.all() and (points[:, :3] != np.floor(points[:, :3])).any() else None
+def _name_extra_columns(points: np.ndarray) -> str | None:
+    """Normals or colours follow the coordinates, at once or after an intensity."""
+    width = points.shape[1]
+    for extra in (points[:, first : first + 3] for first in (3, 4) if first + 3 <= width <= 11):
+        # Exporters write zeros or NaN where a normal is undefined.
+        if (np.abs(np.linalg.norm(extra, axis=1) - 1) < 0.02).mean() > 0.9:
+            return "normals"
+        is_colour = (extra == np.floor(extra)) & (extra >= 0) & (extra < 2**16)
+        if is_colour.all() and (points[:, :3] != np.floor(points[:, :3])).any():
+            return "colours"
+    return None

@@ -1,49 +1,17 @@
-"""Tell a file's format, by its first bytes where they say and else by its name, and call its reader."""
+"""The public `read`: it checks the flags against the file's format, and calls that format's reader."""
 
 import os
-import re
+from collections.abc import Sequence
+
+import numpy as np
 
 from sizegen._messages import quoted
 from sizegen._paths import user_path
+from sizegen.io._collections import read_folder, refuse_part_of_folder
 from sizegen.io._contents import GraphCollection, GraphFile, Mesh, PointCloud
-from sizegen.io._edges_or_points import read_table
 from sizegen.io._errors import naming
-from sizegen.io._markup import read_gml, read_graphml
-from sizegen.io._matrices import read_npy, read_npz
-from sizegen.io._matrix_market import read_matrix_market
-from sizegen.io._meshes import read_obj, read_off, read_stl
-from sizegen.io._options import KINDS, Options
-from sizegen.io._ply import read_ply
-from sizegen.io._source import Source
-from sizegen.io._surface import mesh_or_points
-from sizegen.io._tu import read_tu
-
-_MESH_READERS = {"off": read_off, "obj": read_obj, "ply": read_ply, "stl": read_stl}
-_GRAPH_READERS = {"mtx": read_matrix_market, "npz": read_npz, "gml": read_gml, "graphml": read_graphml}
-
-_SIGNATURES = {
-    "npy": rb"\x93NUMPY",
-    "npz": rb"PK(\x03\x04|\x05\x06)",
-    "ply": rb"\s*ply\s+(format|comment)\s",
-    "off": rb"(\s|#[^\r\n]*[\r\n])*(ST)?C?N?OFF\s*\d+[ \t]+\d+[ \t]+\d+\s",
-    "stl": rb"\s*solid[^\r\n]*[\r\n]\s*facet\s+normal\s",
-    "obj": rb"(?=.*[\r\n]v([ \t]+\S+){3}\s)(\s|#[^\r\n]*[\r\n])*(mtllib\s|v([ \t]+[-+.\de]+){3}\s)",
-    "mtx": rb"\s*%+\s*MatrixMarket\s",
-    "graphml": rb"\s*(<[?!].*)?<graphml[\s>]",
-    "gml": rb"(\s|(#|creator|version)[^\r\n]*[\r\n])*graph\s*\[",
-}
-# Formats that could otherwise pass for a table of names, or get a puzzling error.
-_UNREAD = {
-    rb"\x80[\x02-\x05]": "a pickle, which is never loaded; save an NPY, NPZ or text file",
-    rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x1f\x8b|.{257}ustar *\x00": "an archive; unpack it first",
-    rb"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
-    rb"\s*<(\?xml|!doctype|html)": "HTML or XML, and not GraphML",
-    rb"""\s*(\{\s*"|\[\s*[\[{\r\n])""": "JSON, which is not read; save one edge or point to a row",
-    rb"\s*(\*(vertices|network)\s|(strict\s+)?(di)?graph[^\r\n{]*\{)": "Pajek or DOT; save it as GraphML",
-    rb"\{\\rtf": "rich text; save it as plain text",
-    rb"# vtk DataFile|(# \.PCD|VERSION [0.]+7\s+FIELDS)|glTF[\x01\x02]": "VTK, PCD or glTF; save it as PLY",
-    rb"version https://git-lfs": "a Git LFS pointer; fetch the data with 'git lfs pull'",
-}
+from sizegen.io._formats import find_format
+from sizegen.io._source import Options, Source
 
 
 def read(
@@ -53,8 +21,10 @@ def read(
     directed: bool = False,
     header: bool | None = None,
     weighted: bool = True,
+    columns: Sequence[str | int] | str | int | None = None,
+    key: str | None = None,
 ) -> Mesh | PointCloud | GraphFile | GraphCollection:
-    """Read a mesh, point cloud or graph file, gzipped or not, or a TU folder.
+    """Read a mesh, point cloud or graph file, gzipped or not, or a TU or OGB folder.
 
     Args:
         path: The file or folder.
@@ -62,6 +32,9 @@ def read(
         directed: Keep the direction of edges. This also says that the file is a graph.
         header: Whether a table starts with a header, where the file does not show it.
         weighted: False ignores edge weights, such as a third column that is really a time.
+        columns: A table's coordinates, by name or counting from 1, as in `["east", "north"]` or `"1,2,3"`.
+            For raw float32, the length of a row.
+        key: The array in an NPZ or HDF5 file. `"data/7"` is cloud 7, from 0, of the stack `data`.
 
     Returns:
         The contents, whose `notes` say what was dropped or assumed.
@@ -70,51 +43,34 @@ def read(
         FileError: in one line that names the file, the cause and any flag that settles it.
     """
     path = user_path("the file name", path)
-    options = Options(kind, directed, header, weighted)
-    with naming(path):
-        if kind is not None and kind not in KINDS:
+    listed = columns.split(",") if isinstance(columns, str) else () if columns is None else np.ravel(columns)
+    chosen = tuple(str(column).strip() for column in listed)
+    options = Options(kind or ("points" if chosen else None), directed, header, weighted, chosen, key)
+    flags: dict[str, object] = {"columns": chosen and "--columns", "key": key and "--key"}
+    flags[options.wanted or ""] = "--directed" if directed else kind and f"--kind {kind}"
+    # Coordinates may overflow or be NaN, and each reader checks for that itself.
+    with naming(path), np.errstate(all="ignore"):
+        if kind not in (None, "graph", "mesh", "points"):
             raise ValueError(f"--kind must be graph, mesh or points, not {quoted(kind)}")
         if directed and kind not in (None, "graph"):
             raise ValueError(f"--directed says that the file is a graph, but --kind says {kind}")
+        if columns is not None and (not chosen or options.wanted != "points"):
+            raise ValueError("--columns picks one or more coordinates of points, and suits no graph or mesh")
         if path.is_dir():
-            _require_kind(options, "a TU folder", "graph")
-            if directed:
-                raise ValueError("the graphs of a TU folder are undirected; leave out --directed")
-            return read_tu(path)
-
-        source = Source(path)
-        format_name = _find_format(source, options)
-        if format_name in _MESH_READERS:
-            _require_kind(options, format_name.upper(), "mesh", "points")
-            return mesh_or_points(_MESH_READERS[format_name](source), kind)
-        if format_name in _GRAPH_READERS:
-            _require_kind(options, format_name.upper(), "graph")
-            return _GRAPH_READERS[format_name](source, options)
-        if format_name == "npy":
-            _require_kind(options, "NPY", "points", "graph")
-            return read_npy(source, options)
-        return read_table(source, options)
+            _require_suitable(flags, "a folder of undirected graphs", "" if directed else "graph")
+            return read_folder(path)
+        source = Source(path, options)
+        refuse_part_of_folder(source)
+        found = find_format(source)
+        _require_suitable(flags, found.name, found.takes)
+        content = found.read(source)
+        held = {Mesh: "mesh", PointCloud: "points"}.get(type(content), "graph")
+        if options.wanted not in (None, held):
+            raise ValueError(f"the file holds {held}, where the flags ask for {options.wanted}")
+        return content
 
 
-def _find_format(source: Source, options: Options) -> str:
-    start = source.start.removeprefix(b"\xef\xbb\xbf")
-    named = source.suffix.removeprefix(".")
-    # The first 80 bytes of a binary STL file are free text.
-    if source.size == 84 + 50 * int.from_bytes(source.start[80:84], "little"):
-        return "stl"
-    for format_name, signature in _SIGNATURES.items():
-        if re.match(signature, start, re.IGNORECASE | re.DOTALL):
-            return format_name
-    for signature, description in _UNREAD.items():
-        if named != "graphml" and re.match(signature, start, re.IGNORECASE | re.DOTALL):
-            raise ValueError(f"the file is {description}")
-    # An edge list may have any name, if the user says what it is.
-    is_edge_list = options.wants_graph and named in ("mtx", "off", "ply", "stl") and b"\0" not in start
-    return named if named in _SIGNATURES and not is_edge_list else "table"
-
-
-def _require_kind(options: Options, format_name: str, *kinds: str) -> None:
-    wanted = "graph" if options.directed else options.kind
-    if wanted not in (None, *kinds):
-        flag = "--directed" if options.directed else f"--kind {wanted}"
-        raise ValueError(f"{flag} does not suit {format_name}, which is read as {' or '.join(kinds)}")
+def _require_suitable(flags: dict[str, object], format_name: str, takes: str) -> None:
+    for word, flag in flags.items():
+        if flag and word not in takes.split():
+            raise ValueError(f"{flag} does not suit {format_name}")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sizegen import io
 from sizegen.io import _source
-from sizegen.io._names import number_names, pack_names
+from sizegen.io._names import Names
 
 PAIRS = [(10, 3), (3, 70), (70, 10), (70, 5)]
 NAMES = [("New York", "Zürich"), ("Zürich", "NA"), ("NA", "New York"), ("NA", "C#")]
@@ -48,6 +48,7 @@ SAME_EDGES = {
     "pandas-index-tabs": table("{i}\t{}\t{}", "\tsource\ttarget\n"),
     "r-row-names": table('"{i}" {} {}', '"from" "to"\n'),
     "networkx": table("{} {} {{}}"),
+    "units": table("{},{},1", "source,target,weight\n,,km\n"),
     "savetxt": table("{:.18e} {:.18e}", "# source target\n"),
     "snap": table("{}\t{}", "# Nodes: 4 Edges: 4\n# FromNodeId\tToNodeId\n"),
     "konect": table("{} {} 1 17000{i}", "% sym unweighted\n% 4 4 4\n"),
@@ -86,6 +87,7 @@ def test_names(save, edges, template, header):
         [("a", "1"), ("b", "1")],
         [("http://a/%20", "http://b"), ("http://b", "http://c")],
         [("Room 1", "Room 2"), ("Room 2", "Room 3")],
+        [("192.168.100.200", "10.100.200.255"), ("10.100.200.255", "10.100.200.254")],
         [(2**62 + 1, 2**62), (2**62, 0)],
         [(str(10**20), "1"), ("1", "2")],
     ],
@@ -120,19 +122,37 @@ def test_a_first_row_that_lacks_a_cell_is_not_taken_for_a_count(save, refusal, f
     assert "line 1" in message and cause in message
 
 
-@settings(max_examples=50, deadline=None, derandomize=True)
-@given(st.lists(st.text("ab\xe9\u6905 ", min_size=1, max_size=4), min_size=1))
-def test_packed_names_are_numbered_exactly(names):
-    distinct, places = number_names(pack_names(names))
-    assert sorted(distinct) == sorted(set(names)) and [distinct[place] for place in places] == names
+@pytest.mark.parametrize("hashes_collide", [False, True])
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.text("ab", min_size=1, max_size=12), min_size=1), min_size=1, max_size=4))
+def test_names_are_numbered_exactly(hashes_collide, parts):
+    with pytest.MonkeyPatch.context() as patch:
+        if hashes_collide:  # the hash is then the sum of the words, less its low bits
+            zeros = SimpleNamespace(integers=lambda _, size, dtype: np.zeros(size, dtype))
+            patch.setattr(np.random, "default_rng", lambda seed: zeros)
+        codes = (names := Names()).encode_bytes([np.array(part, "S") for part in parts])
+    distinct, ranks = names.sort([])
+    assert distinct.tolist() == sorted({name for part in parts for name in part})
+    assert [distinct[ranks[part]].tolist() for part in codes] == parts
 
 
-def test_names_that_share_a_hash_stay_apart(monkeypatch):
-    factors = iter([np.ones(3, np.uint64), np.arange(1, 4, dtype=np.uint64)])
-    random = SimpleNamespace(integers=lambda *_, **__: next(factors))
-    monkeypatch.setattr(np.random, "default_rng", lambda seed: random)
-    distinct, places = number_names(pack_names(["ab", "ba", "ab"]))
-    assert [distinct[place] for place in places] == ["ab", "ba", "ab"]
+@pytest.mark.parametrize("header", ["", "source\ttarget\n", "citing\tcited\n"])
+@pytest.mark.parametrize("place", [0, 2, 1500])
+def test_ids_may_mix_numbers_and_names(save, refusal, edges, header, place):
+    pairs = [(str(i), str(i + 1)) for i in range(1500)]
+    pairs[place:place] = [("7", "ann97"), ("ann97", "bob98")]
+    pairs[place + 9 : place + 9] = [("bob98", "8"), ("9", "cy99")]
+    path = save("e.cites", table("{}\t{}", header, pairs))
+    if header.startswith("citing") and place < 1000:  # as among names alone
+        assert "--header or --no-header" in refusal(path)
+        assert edges(io.read(path, header=True)) == both_ways(pairs)
+    else:
+        assert edges(io.read(path)) == both_ways(pairs)
+
+
+@pytest.mark.parametrize("before", [0, 3, 100_000])
+def test_a_nul_byte_is_reported_on_its_line(save, refusal, before):
+    assert f"line {before + 2} has a NUL" in refusal(save("e.txt", "1 2\n" * before + "10 20\n2\0 3\n4 5\n"))
 
 
 def test_names_that_look_the_same_are_one_node(save):
@@ -160,6 +180,7 @@ def test_direction_comes_from_the_flag_only(save, edges):
     [
         "1 2 0.5\n2 3 2.0\n2 1 0.5\n",
         "1;2;0,5\n2;3;2\n",
+        "from,to,weight\nid,id,N/m\n1,2,0.5\n2,3,2\n",
         "source,target,year,Weight\n1,2,1999,0.5\n2,3,2000,2\n",
         "% sym posweighted\n1 2 .5 1700\n2 3 2 1701\n",
         "1 2 {'weight': 0.5, 'colour': 'red'}\n2 3 {'weight': np.float64(2.0)}\n",
@@ -230,6 +251,7 @@ def test_a_line_of_counts_is_skipped_as_a_header(save, refusal, edges, counts):
         (table("{},{}") + "7,\n", "line 5, column 2 is empty"),
         (table("{},{}") + "7,NaN\n", "missing value"),
         (table("{},{}") + "Total,4\n", "line 5, column 1: 'Total'"),
+        (table("{},{}") * 2 + "Total,4\nMean,2\n", "line 9, column 1: 'Total'"),
         (table("{} {} 0.5") + "7 8 inf\n", "line 5, column 3"),
         (table("{} {}", "# Nodes: 9 Edges: 1000000000000\n"), "truncated"),
         (table("{} {}", "% sym unweighted\n% 5 4 4\n"), "truncated"),

@@ -37,6 +37,11 @@ CLAIMS = {
     "nodes.mtx": MTX.format("coordinate", f"{HUGE} {HUGE} 1"),
     "dense.mtx": MTX.format("array", "1000000 1000000"),
     "p.npy": npy_header((HUGE // 2, 2)) + bytes(24),
+    "g.gr": f"p sp {HUGE} 1\na 1 2 3\n",
+    "edges.gr": f"p sp 2 {HUGE}\na 1 2 3\n",
+    "g.graph": f"{HUGE} 1\n2\n1\n",
+    "edges.graph": f"2 {HUGE}\n2\n1\n",
+    "g.net": f"*Vertices {HUGE}\n*Edges\n1 2\n",
     "p.xyz": f"{HUGE}\n0.5 0 0\n",
 }
 
@@ -71,12 +76,20 @@ def test_line_and_column_limits(save, refusal):
     assert "5,000 columns" in refusal(save("p.txt", "0.5 " * 5000))
 
 
-@pytest.mark.parametrize(
-    "suffix", ["off", "obj", "ply", "stl", "xyz", "npy", "mtx", "npz", "gml", "graphml", "gz"]
-)
+SUFFIXES = "off obj ply stl npy mtx npz gml graphml las laz pcd ptx h5 gltf glb vtk vtu msh gexf"
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES.split(), "xyz", "gz", "bin", "graph", "net", "gr"])
 def test_empty_files(save, refusal, suffix):
     assert refusal(save(f"f.{suffix}", "")) == ": the file is empty"
     assert refusal(save(f"f.{suffix}", "\n\n"))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES.split())
+def test_mislabelled_files(save, refusal, suffix):
+    assert refusal(save(f"f.{suffix}", "Dear reader,\nthese are words.\n"))
+    assert refusal(save(f"f.{suffix}", np.random.default_rng(0).bytes(999)))
+    assert io.read(save(f"f.{suffix}", SAMPLES["m.off"])).area == 1
 
 
 @pytest.mark.parametrize(
@@ -87,9 +100,8 @@ def test_empty_files(save, refusal, suffix):
         (b'{"nodes": [1, 2],\n"edges": [3, 4]}', "JSON"),
         (b"<!DOCTYPE html>\n<title>Not found</title>", "HTML"),
         (b"{\\rtf1\\ansi\n1 2\\\n2 3}", "rich text"),
-        (b"# .PCD v0.7\nVERSION 0.7\nFIELDS x y z\n", "save it as PLY"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(99), "a binary format that is not read"),
-        (b"*Vertices 2\n1 a\n2 b\n", "Pajek"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1\0", "a binary format that is not read"),
+        (b"digraph g {\na -> b\n}", "DOT"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -120,6 +132,19 @@ SAMPLES = {
     + "0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n",
     "g.mtx": MTX.format("coordinate", "2 2 1"),
     "g.gml": "graph [ node [ id 1 ] node [ id 2 ] edge [ source 1 target 2 weight 2 ] ]",
+    "g.graphml": '<graphml><graph><node id="a"/><edge source="a" target="b" weight="2"/></graph></graphml>',
+    "g.net": '*Vertices 2\n1 "a b"\n2 c\n*Arcs\n1 2 3\n*Edgeslist\n1 1\n*Matrix\n0 3\n0 0\n',
+    "g.graph": "3 2 11\n9 2 5\n9 1 5 3 6\n9 2 6\n",
+    "g.gr": "c note\np sp 3 2\na 1 2 5\na 2 3 6\n",
+    "p.pcd": "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nCOUNT 1 1 1\nPOINTS 2\nDATA ascii\n1 2 3\n4 5 6\n",
+    "binary.pcd": "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nCOUNT 1 1 1\nPOINTS 1\nDATA binary\n" + "@" * 12,
+    "p.ptx": "1\n2\n" + "0 0 1\n" * 4 + "1 0 0 0\n" * 4 + "1 2 3 .5\n" * 2,
+    "p.pts": "d 1 1 1\np 1 2 3\np 4 5 6\n",
+    "binary.ply": PLY.format("binary_big_endian", 3).replace(
+        "end_", "element face 2\nproperty list char char i\nend_"
+    )
+    + "".join(corner.ljust(12, "\0") for corner in ("", "@", "\0\0\0\0@"))
+    + "\3\0\1\2\4\0\1\2\2",
     "names.csv": "Title\nsource,target,weight\na,b,1\nb,c,2\n",
     "ids.txt": "% sym posweighted\n1 2 3\n2 3 4\n",
     "p.csv": "x;y;z\n0,5;1;2\n1;2;3\n",
@@ -127,7 +152,12 @@ SAMPLES = {
 PIECES = ["", "\n", " ", ",", ";", "\t", '"', "#", "-", ".", "0", "9" * 25, "e", "nan", "\0", "é", "²", "["]
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_samples_are_sound(save, name):
+    assert io.describe(io.read(save(name, SAMPLES[name])))["kind"] in ("graph", "mesh", "points")
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
 @given(
     name=st.sampled_from(list(SAMPLES)),
     edits=st.lists(st.tuples(st.integers(0, 250), st.integers(0, 6), st.sampled_from(PIECES)), max_size=4),
@@ -145,5 +175,5 @@ def test_damaged_files_are_read_or_refused(tmp_path_factory, name, edits, header
 
 
 def test_parsers_are_imported_only_when_needed():
-    code = "import sys, sizegen.io; print({'trimesh', 'networkx', 'scipy.io'} & set(sys.modules))"
+    code = "import sys, sizegen.io; print({'trimesh', 'networkx', 'h5py', 'scipy.io'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

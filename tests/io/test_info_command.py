@@ -1,10 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from sizegen import io
+from sizegen import domains, io
 from sizegen._cli.app import app
 
 
@@ -36,6 +37,12 @@ def test_a_graph(save):
     }
     assert facts(path, "--kind", "graph").items() >= {"edges": 4, "components": 2, "weighted": True}.items()
     assert facts(path, "--kind", "points") == {"kind": "points", "points": 5, "dimensions": 3, "notes": []}
+
+
+def test_columns_and_key(tmp_path):
+    np.savez(path := tmp_path / "p.npz", a=np.ones((4, 3)), b=np.eye(9, 5))
+    assert facts(path, "--key", "b", "--columns", "1,5").items() >= {"points": 9, "dimensions": 2}.items()
+    assert domains.load(path, key="b", columns=(1, 5)).num_features == 3
 
 
 def test_users_text_stays_text(save):
@@ -87,6 +94,30 @@ def test_public_meshes(data_dir, name, key, value):
 def test_public_graphs(data_dir, name, flags, expected):
     found = facts(data_dir / "graphs" / name, *flags)
     assert (found["nodes"], found["edges"], found["components"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("ogbg_molbace", {"graphs": 1513, "nodes": 51577, "edges": 55768}),
+        ("cactus.3337.pts", {"points": 3337}),
+        ("utm17_1.txt", {"points": 10}),
+        ("autzen.las", {"points": 106}),
+        ("autzen.h5", {"points": 1065, "dimensions": 3}),
+        ("000008.bin", {"points": 17238, "dimensions": 3}),
+        ("lamppost.pcd", {"points": 1771}),
+        ("annulus.msh", {"faces": 98}),
+        ("Duck.glb", {"faces": 4212}),
+        ("LesMiserables.gexf", {"nodes": 77, "edges": 254}),
+        ("lesmis.graph", {"nodes": 77, "edges": 254, "weighted": True}),
+        ("karate.graph", {"nodes": 34, "edges": 78}),
+        ("rome99.gr", {"nodes": 3353, "edges": 4444}),
+        ("texas.npz", {"nodes": 183, "edges": 279}),
+        ("citeseer_old.cites", {"nodes": 3327, "edges": 4676}),
+    ],
+)
+def test_public_formats(data_dir, name, expected):
+    assert facts(data_dir / "formats" / name).items() >= expected.items()
 
 
 def test_public_matrix_keeps_its_node_order(data_dir):

@@ -112,6 +112,24 @@ def test_dialects(save, name, content):
     assert io.read(save(name, content)).area == 1.5
 
 
+@pytest.mark.parametrize("lengths", [(2, 2, 2, 2, 2), (1, 0, 3, 0, 1)])
+def test_ply_vertices_with_a_list(save, lengths):
+    def header(encoding):
+        return ply_header(encoding, VERTICES, FACES).replace(
+            "float x\n", "float x\nproperty list uchar short seen\n"
+        )
+
+    records = [(x, n, *range(n), y, z) for n, (x, y, z) in zip(lengths, VERTICES, strict=True)]
+    binary = [struct.pack(f">fB{record[1]}h2f", *record) for record in records]
+    binary += [struct.pack(f">B{len(face)}i", len(face), *face) for face in FACES]
+    for content in (
+        header("ascii") + body(records, FACES),
+        header("binary_big_endian").encode() + b"".join(binary),
+    ):
+        mesh = io.read(save("m.ply", content))
+        assert np.array_equal(mesh.vertices, VERTICES) and mesh.area == 1.5
+
+
 def test_obj_lines_that_are_not_faces_are_noted(save):
     assert "Ignored 1 line such as 'l 1 2'." in io.read(save("m.obj", obj() + "s off\nl 1 2\n")).notes
 

@@ -28,6 +28,10 @@ SAME_POINTS = {
     "cloudcompare": table("{} {} {} 0.5", "//X Y Z Intensity\n"),
     "normals": table("{},{},{},0.6,0,0.8"),
     "colours": table("{} {} {} 255 12 0"),
+    "units": table("{},{},{}", "x,y,z\nm,m,furlongs\n"),
+    "units-under-other-names": table("{};{};{}", "A survey\neast;north;height\n[m];[m];[ft]\n"),
+    "intensity-and-colours": table("{} {} {} 0.37 255 12 {i}"),
+    "intensity-and-deep-colours": table("{} {} {} -1042 65535 512 {i}"),
     "comments": table("{} {} {} # ok", "# made today\n"),
 }
 
@@ -49,6 +53,47 @@ def test_further_columns_are_coordinates_except_in_xyz(save):
 @pytest.mark.parametrize(("name", "header"), [("p.xyz", ""), ("p.csv", "x y z\n")])
 def test_whole_numbers_are_points_if_the_file_says_so(save, name, header):
     assert io.read(save(name, header + "1 2 3\n4 5 6\n")).points.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_colours_and_normals_may_both_follow_an_intensity(save):
+    assert io.read(save("p.txt", table("{} {} {} 0.37 255 12 0 0.6 0 0.8") * 2)).points.tolist() == POINTS * 2
+
+
+def test_seven_columns(tmp_path, refusal):
+    unit = np.random.default_rng(0).random((50, 7))
+    for cloud in (unit, 100 * unit - 50):
+        np.savetxt(path := tmp_path / "p.txt", cloud)
+        assert np.array_equal(io.read(path).points, cloud)
+    np.savetxt(path, shaded := unit * [50, 50, 50, 1, 1, 1, 1])
+    assert "--columns 1,2,3" in refusal(path)
+    assert np.array_equal(io.read(path, columns="1,2,3").points, shaded[:, :3])
+    assert np.array_equal(io.read(path, kind="points").points, shaded)
+
+
+def test_columns(save, refusal):
+    path = save("p.csv", table("{i},{2},{0},{1}", "id,Height,East,North\n-,m,m,m\n"))
+    for columns in (["east", "north", "height"], "East, North, Height", (3, 4, 2), np.array([3, 4, 2])):
+        assert io.read(path, columns=columns).points.tolist() == POINTS
+    for columns in ("up", (0, 1), (5, 1), (2, "height")):
+        assert "out of: 1 to 4, 'id', 'Height', 'East', 'North'" in refusal(path, columns=columns)
+    assert "suits no graph" in refusal(path, columns=(1, 2), kind="graph")
+    assert "--key does not suit a table" in refusal(path, key="East")
+    assert "--columns does not suit OBJ" in refusal(save("p.obj", "v 1 2 3\n"), columns=(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("separator", "marks"), [(",", ",."), ("\t", ",."), (";", ".,"), (";", " ,"), (";", "'.")]
+)
+def test_grouped_thousands(save, separator, marks):
+    points = [[1250.5, 0.125], [-4_320_978.25, 1250], [2, 980.5]]
+    spelling = str.maketrans(",.", marks)
+    lines = (separator.join(f'"{value:,}"'.translate(spelling) for value in point) for point in points)
+    assert io.read(save("p.csv", "\n".join(lines))).points.tolist() == points
+
+
+def test_an_array_drops_whole_rows_of_nan(tmp_path):
+    np.save(tmp_path / "p.npy", [[np.nan] * 3, *POINTS])
+    assert io.read(tmp_path / "p.npy").points.tolist() == POINTS
 
 
 def test_column_numbers_above_fractions_may_be_a_header(save, refusal):

@@ -46,6 +46,77 @@ def test_optional_and_unread_files(folder):
     assert data.notes == ("Ignored 'DS_edge_labels.txt'.",)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("7, 1\n" * 5, [[7, 1]] * 5),
+        ("7\n8, 0, 2\n7\n7\n9, 1\n", [[7, -1, -1], [8, 0, 2], *[[7, -1, -1]] * 2, [9, 1, -1]]),
+    ],
+)
+def test_several_node_labels_a_row(folder, text, expected):
+    assert io.read(folder(node_labels=text)).node_labels.tolist() == expected
+
+
+def test_graphs_without_labels_form_one_class(folder):
+    data = io.read(folder(graph_labels=None))
+    assert data.ptr.tolist() == [0, 2, 5] and io.describe(data)["classes"] == {0: 2}
+    assert data.notes == ("Found no class for each graph, so all have the label 0.",)
+
+
+OGB = {
+    "edge": "0,1\n0,1\n2,1\n",
+    "num-node-list": "2\n1\n3\n",
+    "num-edge-list": "1\n0\n2\n",
+    "graph-label": "1\n0\n1\n",
+    "node-feat": "5,0\n" * 6,
+}
+
+
+@pytest.fixture
+def ogb(save, tmp_path):
+    def ogb(changes=()):
+        for part, text in (OGB | dict(changes)).items():
+            save(f"raw/{part}.csv.gz", text)
+        return tmp_path
+
+    return ogb
+
+
+def test_ogb_ids_restart_in_each_graph(ogb):
+    for data in (io.read(ogb()), io.read(ogb() / "raw")):
+        assert data.graph.edge_index.T.tolist() == [[0, 1], [1, 0], [3, 4], [4, 3], [4, 5], [5, 4]]
+        assert (data.ptr.tolist(), data.labels.tolist(), data.notes) == ([0, 2, 3, 6], [1, 0, 1], ())
+        assert data.node_labels.tolist() == [[5, 0]] * 6 and data.node_attributes is None
+
+
+@pytest.mark.parametrize("labels", ["0.5\n1.5\n-2\n", "1,,0\n,,1\n0,0,\n"], ids=["quantity", "tasks"])
+def test_ogb_without_classes(ogb, labels):
+    data = io.read(ogb({"graph-label": labels, "node-feat": "0.5\n" * 6}))
+    assert data.labels.tolist() == [0, 0, 0] and "Ignored 'graph-label.csv.gz'." in data.notes
+    assert data.node_attributes.tolist() == [[0.5]] * 6 and data.node_labels is None
+
+
+def test_ogb_edges_alone_name_the_folder(ogb, save, refusal):
+    assert refusal(ogb() / "raw/edge.csv.gz").endswith(f"pass the folder {ogb()}")
+    assert "OGB" in refusal(save("copied/edge.csv.gz", "0,1\n1,2\n" * 9))
+    one_graph = ogb({"num-node-list": "3\n", "num-edge-list": "3\n"})
+    assert io.read(one_graph / "raw/edge.csv.gz").graph.num_edges == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"edge": "0,1\n0,1\n"}, "edge.csv.gz: 2 rows for 3 edges"),
+        ({"edge": "0,2\n0,1\n2,1\n"}, "row 1 of edge.csv has a node out of"),
+        ({"graph-label": "1\n0\n"}, "graph-label.csv.gz: 2 rows for 3 graphs"),
+        ({"num-node-list": f"2\n1\n{10**12}\n"}, "1,000,000,000,003 nodes"),
+        ({"num-edge-list": f"1\n0\n{10**12}\n"}, "1,000,000,000,001 edges"),
+    ],
+)
+def test_ogb_damage_is_named(ogb, refusal, changes, message):
+    assert message in refusal(ogb(changes))
+
+
 def test_interleaved_graphs_are_gathered(folder):
     data = io.read(folder(A="2,5\n5,2\n1,3\n3,1\n", graph_indicator="2\n1\n2\n2\n1\n"))
     assert data.node_labels.tolist() == [8, 9, 7, 7, 7]

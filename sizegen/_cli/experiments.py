@@ -71,6 +71,10 @@ def sweep(
     *,
     sizes: Sizes = None,
     runs: Runs = 12,
+    radius: Annotated[
+        float | None,
+        Option(metavar="R", help="A point sees only those this near; shapes lie in the unit ball."),
+    ] = None,
     error: Annotated[
         float | None, Option(metavar="E", help="Say how many points bring the RMS error down to this.")
     ] = None,
@@ -92,6 +96,7 @@ def sweep(
         sizes=numbers("--sizes", sizes, int),
         source=source.load(reading, run),
         runs=runs,
+        radius=radius,
         **asdict(model) | asdict(evaluation),
         **run.keywords(),
     )

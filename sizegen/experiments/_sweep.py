@@ -95,6 +95,7 @@ def sweep(
     cap: float = 1.0,
     reference_size: int | None = None,
     backend: str = "auto",
+    radius: float | None = None,
     **options: Unpack[RunOptions],
 ) -> SweepResult:
     """Measures the error of one random, norm-capped model at each size, and fits a power law to it.
@@ -111,10 +112,11 @@ def sweep(
         cap: The spectral norm of every matrix, and the size of the encoding's weight.
         reference_size: Compares with a sample of this many tokens, instead of the continuous model.
         backend: As in `sizegen.attention`.
+        radius: Measures a local model, in which a point sees only those this near. Shapes lie in the unit ball.
         **options: `seed`, `device`, `out`, `workers`, `scheduler` and `progress`; see `RunOptions`.
     """
     domain = domains.load(source)
-    encoding = rpe_choices.choose(domain, rpe, steps)
+    encoding = rpe_choices.choose(domain, rpe, steps, radius)
     reference = Reference.choose(domain, encoding, reference_size)
     if sizes is None:
         sizes = _default_sizes(encoding, reference, machine.parse_device(options.get("device", "cpu")))
@@ -170,7 +172,9 @@ class Sweep(Comparison[SweepResult]):
         reference, sigma = self.reference.kept(), None
         correlated = isinstance(self.domain, domains.Cube) and self.domain._correlation
         if "distance" in self.domain.encodings and not self.encoding.is_random and not correlated:
-            sigma = influence.sigma(model, reference.coarse_tokens(context, _SIGMA_RULE_SIZE))
+            # A cutoff needs the finest rule, and makes it cheap.
+            size = reference.size if isinstance(self.encoding, rpe_choices.Local) else _SIGMA_RULE_SIZE
+            sigma = influence.sigma(model, reference.coarse_tokens(context, size))
         return _Limit(*reference.evaluate(model, context), model.control(reference.tokens(context)), sigma)
 
     def _model(self, context: Context) -> CappedTransformer:

@@ -98,6 +98,7 @@ def test_the_keys_that_other_programs_read():
     [
         ("worst-case missing.off", "no such file"),
         ("worst-case smooth --sizes 10000000", "needs about"),
+        ("sweep --radius -1", "radius must be positive"),
         ("sweep --error 0", "--error must be positive"),
         ("vary sharpness --residual", "only to depth"),
         ("vary depth --growth 0.5", "only to sharpness"),

@@ -44,10 +44,12 @@ def test_the_model_and_its_control_follow_their_definitions(residual):
     torch.testing.assert_close(control, dense(model, rule, rule.weights.double()).float())
 
 
-def test_sigma_is_the_spread_of_the_outputs_derivative_by_mass():
-    model, rule = model_of(named("distance")), domains.Torus().quadrature(64)
-    masses = rule.weights.double()
-    derivative = torch.autograd.functional.jacobian(lambda w: dense(model, rule, w), masses)
+@pytest.mark.parametrize("radius", [None, 0.63])
+def test_sigma_is_the_spread_of_the_outputs_derivative_by_mass(radius):
+    model, rule = model_of(named("distance", radius=radius)), domains.Torus().quadrature(64)
+    masses, radius = rule.weights.double(), radius or math.inf
+    torch.testing.assert_close(model(rule), dense(model, rule, masses, radius).float())
+    derivative = torch.autograd.functional.jacobian(lambda w: dense(model, rule, w, radius), masses)
     assert influence.sigma(model, rule) == pytest.approx(
         float(derivative.square().sum(0) @ masses) ** 0.5, rel=1e-5
     )
@@ -61,6 +63,18 @@ def test_sigma_predicts_the_error_and_the_control_shares_its_samples():
     controls = [record["control_error"] for record in result.records]
     assert result.summary["control_mean_error"] == [np.mean(controls)] != result.mean_error
     assert pearsonr(controls, squares).pvalue < 1e-4  # they are of the same samples
+
+
+@pytest.mark.parametrize("rpe", ["distance", "none"])
+def test_a_radius_runs_from_the_mean_token_to_the_whole_model(rpe):
+    whole, wide, narrow = (sweep(CLOUD, rpe=rpe, radius=r, sizes=[16, 64], runs=2) for r in (None, 2.5, 1e-4))
+    assert wide.mean_error == pytest.approx(whole.mean_error, rel=1e-4)
+    assert narrow.mean_error == pytest.approx(whole.summary["control_mean_error"], rel=1e-4)
+    assert (
+        "radius" not in whole.settings
+        and "radius 2.5" in str(wide)
+        and wide.summary["bound_exponent"] is None
+    )
 
 
 @pytest.mark.parametrize("source", ["blocks", domains.Cube(correlation=0.5)], ids=["graph", "chain"])
@@ -136,6 +150,9 @@ def test_a_model_that_memorises_few_clouds_has_a_large_gap():
         (lambda: vary("sharpness", "blocks"), "domain of points"),
         (lambda: vary("sharpness", values=[math.nan]), "must be positive"),
         (lambda: vary("sharpness", growth=2), r"growth must lie in \[0, 1\]"),
+        (lambda: sweep(radius=math.nan), "radius must be positive"),
+        (lambda: sweep(radius=-1), "radius must be positive"),
+        (lambda: sweep("smooth", rpe="none", radius=0.1), "only to points"),
         (lambda: probe(alpha=2), "alpha must lie in"),
         (lambda: gap(test_size=256), "test_size must be at least 257"),
         (lambda: gap(samples=[10**12]), "--samples"),

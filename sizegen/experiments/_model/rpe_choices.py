@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from sizegen import rpe
-from sizegen._checks import require_count
+from sizegen._checks import require_count, require_positive
 from sizegen._graph import Graph
 from sizegen.domains import Domain, Graphon, Tokens
 
@@ -30,7 +30,7 @@ class Encoding(ABC):
     """To add one, subclass this, and list it in `_KINDS` and in the `encodings` of the domains that it suits."""
 
     name: ClassVar[str]
-    num_parameters: ClassVar[int] = 1
+    num_parameters: int = 1
     has_limit: ClassVar[bool] = True  # whether it is defined on a quadrature rule
     is_random: ClassVar[bool] = False  # whether it depends on more than a pair's own two tokens
 
@@ -147,6 +147,31 @@ class ShortestPath(_OfGraph):
         return _PANEL_WORK * n + _BFS_WORK * min(edges, 64 * n)  # dense graphs exit early
 
 
+class Local(Encoding):
+    """Another encoding of points, with the keys beyond `radius` hidden."""
+
+    def __init__(self, inner: Encoding, radius: float) -> None:
+        self.inner, self.radius = inner, require_positive("radius", radius)
+        self.num_parameters = inner.num_parameters
+
+    @property
+    def title(self) -> str:
+        return f"{self.inner.title}, radius {self.radius:g}"
+
+    def settings(self) -> dict[str, Any]:
+        return self.inner.settings() | {"radius": self.radius}
+
+    def bias(self, tokens: Tokens, parameters: Tensor) -> rpe.Bias:
+        if tokens.points is None:
+            raise ValueError("a radius needs tokens with points")
+        within, own = rpe.Within(tokens.points, self.radius), self.inner.bias(tokens, parameters)
+        return within if own is None else own + within
+
+    def stability(self, domain: Domain) -> None:
+        """The paper's bound needs logits that are Lipschitz in the points, and a cutoff is not."""
+        return None
+
+
 def is_short_walk(steps: int | None) -> bool:
     """One step is the adjacency matrix, and two keep a diagonal that does not settle: neither is stable.
 
@@ -159,19 +184,26 @@ _KINDS: tuple[type[Encoding], ...] = (NoEncoding, Distance, Walk, ShortestPath)
 CHOICES = {kind.name: kind for kind in _KINDS}
 
 
-def named(name: str, steps: int | None = None) -> Encoding:
+def named(name: str, steps: int | None = None, radius: float | None = None) -> Encoding:
     """`steps` is the length of a walk; the others ignore it."""
-    return Walk(steps) if name == Walk.name else CHOICES[name]()
+    encoding = Walk(steps) if name == Walk.name else CHOICES[name]()
+    return encoding if radius is None else Local(encoding, radius)
 
 
-def choose(domain: Domain, name: str | None = None, steps: int | None = None) -> Encoding:
+def choose(
+    domain: Domain, name: str | None = None, steps: int | None = None, radius: float | None = None
+) -> Encoding:
     """The named encoding, or the domain's default, once it is known to suit the domain."""
     name = domain.encodings[0] if name is None else name
     if name not in (offered := [own for own in domain.encodings if own in CHOICES]):
         raise ValueError(f"rpe must be one of {', '.join(offered)} for {domain.name}, got {name!r}")
     if steps is not None and name != Walk.name:
         raise ValueError(f"steps applies only to the walk encoding, not to {name}")
-    return named(name, steps)
+    if radius is not None and (Distance.name not in offered or CHOICES[name].is_random):
+        raise ValueError(
+            f"radius applies only to points, with the distance encoding or none; not to {domain.name}"
+        )
+    return named(name, steps, radius)
 
 
 class _Stored(rpe.Bias):

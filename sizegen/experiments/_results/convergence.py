@@ -55,7 +55,7 @@ class ConvergenceResult(CurveResult):
 
     @property
     def _encoding(self) -> Encoding:
-        return named(self.settings["rpe"], self.settings.get("steps"))
+        return named(self.settings["rpe"], self.settings.get("steps"), self.settings.get("radius"))
 
     @property
     def _walk_is_short(self) -> bool:

@@ -10,6 +10,23 @@ import numpy as np
 from sizegen._messages import quoted
 from sizegen.io._cells import is_missing
 
+LONGEST_SORTED_NAME = 32  # names that wait to be sorted all take the room of the longest
+_ROWS_AT_ONCE = 2**15
+
+
+def _order_by_hash(rows: np.ndarray) -> np.ndarray:
+    """Each row's place rides in the low bits of its hash, since `sort` is far faster than `argsort`."""
+    factors = np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64) | 1
+    keys, low_bits = np.empty(len(rows), np.uint64), np.uint64(2 ** len(rows).bit_length() - 1)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE].T
+        hashes = sum((word ^ word >> 32) * factor for word, factor in zip(part, factors, strict=True))
+        places = np.arange(start, start + part.shape[1], dtype=np.uint64)
+        keys[start : start + _ROWS_AT_ONCE] = hashes & ~low_bits | places
+    keys.sort()
+    keys &= low_bits
+    return keys.view(np.int64)
+
 
 class Names:
     """Gives each distinct name a code, in no particular order."""
@@ -29,18 +46,18 @@ class Names:
         if not (chosen := [part for part in parts if part.dtype.kind == "S"]):
             return parts
         names = np.concatenate(chosen, dtype=f"S{-(-max(part.itemsize for part in chosen) // 8) * 8}")
-        words, low_bits = names.view(np.uint64).reshape(len(names), -1), len(names).bit_length()
-        order = words @ (np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64) | 1)
-        order >>= low_bits
-        order <<= low_bits
-        order |= np.arange(len(names), dtype=np.uint64)
-        order.sort()
-        order &= 2**low_bits - 1
-        codes = np.empty(len(names), np.int64)
-        for places in np.array_split(order.view(np.int64), len(names) // 2**16 + 1):
-            run = names.take(places)
-            is_first = np.concatenate([[True], run[1:] != run[:-1]])
-            codes[places] = self.encode(run[is_first].astype(str).tolist())[is_first.cumsum() - 1]
+        words = names.view(np.uint64).reshape(len(names), -1)
+        order, is_first = _order_by_hash(words), np.ones(len(names), bool)
+        for start in range(0, len(names), _ROWS_AT_ONCE):
+            run = words.take(order[start : start + _ROWS_AT_ONCE + 1], axis=0).T
+            is_first[start + 1 : start + _ROWS_AT_ONCE + 1] = sum(word[1:] != word[:-1] for word in run)
+        firsts = np.flatnonzero(is_first)
+        distinct = names[order[firsts]]
+        del names, words
+        # Strings that are made in order are later sorted several times faster.
+        by_name, run_codes, codes = distinct.argsort(), np.empty_like(firsts), np.empty_like(order)
+        run_codes[by_name] = self.encode(list(map(bytes.decode, distinct[by_name].tolist())))
+        codes[order] = run_codes.repeat(np.diff(firsts, append=len(order)))
         pieces = iter(np.split(codes, np.cumsum([len(part) for part in chosen])))
         return [next(pieces) if part.dtype.kind == "S" else part for part in parts]
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from sizegen._messages import counted, quoted
 from sizegen.io import _cells
+from sizegen.io._bare_pairs import parse_bare_pairs
 from sizegen.io._cells import GROUPED, filled, grouping_mark, is_comment, is_missing, is_number, to_float
 from sizegen.io._layout import Layout, Row
-from sizegen.io._names import Names
+from sizegen.io._names import LONGEST_SORTED_NAME, Names
 from sizegen.io._source import Source
 
 CellType = Literal["id", "number", "name"]
@@ -24,7 +25,6 @@ CellType = Literal["id", "number", "name"]
 # As a spreadsheet saves a long id, in 1.23457E+11. R's 1e+05 and NumPy's 18 decimals are exact.
 _ROUNDED = re.compile(r"\.[0-9]{2,5}[eE]\+?0?(?:[6-9]|[1-9][0-9])")
 _EXACT_IN_FLOAT = 2**53
-_LONGEST_SORTED_NAME = 32  # names that wait to be sorted all take the room of the longest
 
 
 class NameAmongIds(ValueError):
@@ -49,12 +49,11 @@ class TableReader:
             raise ValueError(f"the comma in {quoted(commas[0])} may mark decimals or thousands; {advice}")
 
     def read(self) -> list[np.ndarray]:
-        blocks = [
-            (first >= self._layout.first_line and self._parse_plain(block))
-            or self._parse_by_line(first, block)
-            for first, block in self._source.blocks()
-        ]
-        parts = self.names.encode_bytes([column for block in blocks for column in block])
+        parts: list[np.ndarray] = []
+        for first_line, block in self._source.blocks():
+            is_past_header = first_line >= self._layout.first_line
+            parts += (is_past_header and self._parse_plain(block)) or self._parse_by_line(first_line, block)
+        parts = self.names.encode_bytes(parts)
         columns = [np.concatenate(parts[c :: len(self._types)]) for c in range(len(self._types))]
         if self._decimal_comma:
             self._source.notes.append("Read commas in numbers as decimal marks.")
@@ -73,6 +72,11 @@ class TableReader:
 
     def _parse_plain(self, block: str) -> list[np.ndarray] | None:
         layout = self._layout
+        has_header = layout.header is not None and layout.header.text in block
+        if layout.width == len(self._types) == 2 and "number" not in self._types.values() and not has_header:
+            pairs = parse_bare_pairs(block, layout.separator or " ", self._has_names)
+            if pairs is not None:
+                return [pairs[column] for column in self._types]
         block = (block + "\n").replace("{}\n", "1\n") if "{" in block else block
         if self._decimal_comma and (self._has_names or layout.separator == "," or "." in block):
             return None
@@ -80,7 +84,7 @@ class TableReader:
         longest = max(map(len, lines)) if self._has_names else 1
         if (
             any(mark in block for mark in "#{\ufeff")
-            or (layout.header and layout.header.text in block and layout.header.text in lines)
+            or (has_header and layout.header and layout.header.text in lines)
             or (("%" in block or "/" in block) and any(map(is_comment, lines)))
             or (self._float_ids and _ROUNDED.search(block))
             or longest * len(lines) > 100 * len(block)  # each name would take the longest line's room
@@ -116,7 +120,7 @@ class TableReader:
         # NumPy keeps the quotes of a cell that follows a space.
         if not lengths.all() or b'"' in names.tobytes():
             return None
-        if names.dtype.kind == "S" and lengths.max() <= _LONGEST_SORTED_NAME:
+        if names.dtype.kind == "S" and lengths.max() <= LONGEST_SORTED_NAME:
             return names.astype(f"S{lengths.max()}")
         return self.names.encode(names.astype(str).tolist())
 

@@ -1,13 +1,10 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sizegen import io
-from sizegen.io import _source
-from sizegen.io._names import Names
+from sizegen.io import _names, _source
 
 PAIRS = [(10, 3), (3, 70), (70, 10), (70, 5)]
 NAMES = [("New York", "Zürich"), ("Zürich", "NA"), ("NA", "New York"), ("NA", "C#")]
@@ -127,10 +124,10 @@ def test_a_first_row_that_lacks_a_cell_is_not_taken_for_a_count(save, refusal, f
 @given(st.lists(st.lists(st.text("ab", min_size=1, max_size=12), min_size=1), min_size=1, max_size=4))
 def test_names_are_numbered_exactly(hashes_collide, parts):
     with pytest.MonkeyPatch.context() as patch:
-        if hashes_collide:  # the hash is then the sum of the words, less its low bits
-            zeros = SimpleNamespace(integers=lambda _, size, dtype: np.zeros(size, dtype))
-            patch.setattr(np.random, "default_rng", lambda seed: zeros)
-        codes = (names := Names()).encode_bytes([np.array(part, "S") for part in parts])
+        patch.setattr(_names, "_ROWS_AT_ONCE", 3)
+        if hashes_collide:
+            patch.setattr(_names, "_order_by_hash", lambda rows: np.arange(len(rows)))
+        codes = (names := _names.Names()).encode_bytes([np.array(part, "S") for part in parts])
     distinct, ranks = names.sort([])
     assert distinct.tolist() == sorted({name for part in parts for name in part})
     assert [distinct[ranks[part]].tolist() for part in codes] == parts
@@ -153,6 +150,14 @@ def test_ids_may_mix_numbers_and_names(save, refusal, edges, header, place):
 @pytest.mark.parametrize("before", [0, 3, 100_000])
 def test_a_nul_byte_is_reported_on_its_line(save, refusal, before):
     assert f"line {before + 2} has a NUL" in refusal(save("e.txt", "1 2\n" * before + "10 20\n2\0 3\n4 5\n"))
+
+
+@pytest.mark.parametrize("name", [int, "n{}".format, lambda i: "x" * (1 + i), "\xe9 {}".format])
+def test_bare_pairs_in_many_blocks(save, edges, monkeypatch, name):
+    monkeypatch.setattr(_source, "_BLOCK_LENGTH", 60)
+    pairs = [(name(u), name(v)) for u, v in np.random.default_rng(0).integers(40, size=(300, 2)).tolist()]
+    path = save("e.csv", table("{1},{0}", "target,source\n", pairs) * 2)
+    assert edges(io.read(path, directed=True)) == dict.fromkeys(pairs, 1)
 
 
 def test_names_that_look_the_same_are_one_node(save):
@@ -282,7 +287,9 @@ def test_an_adjacency_matrix_is_not_read_as_edges(save, refusal):
     assert "adjacency matrix" in refusal(save("a.csv", "0,1,0,0\n1,0,1,0\n0,1,0,1\n0,0,1,0\n"), kind="graph")
 
 
-@pytest.mark.parametrize("last", ["7,x", "7,8.5", "7", "7,8,9", "7,", '7,"8', "7,8_0", f"7,{2**63}"])
+@pytest.mark.parametrize(
+    "last", ["7,x", "7,8.5", "7", "7,8,9", "7,", '7,"8', "7,8_0", "7\n8,9,1", "7,\n8,9", f"7,{2**63}"]
+)
 def test_damage_far_down_is_found_on_its_line(save, refusal, monkeypatch, last):
     monkeypatch.setattr(_source, "_BLOCK_LENGTH", 500)
     assert "line 1501," in refusal(save("e.csv", "1,2\n" * 1500 + last + "\n" + "1,2\n" * 500))

@@ -189,6 +189,7 @@ def test_little_to_skip_needs_no_tree(native, visited, monkeypatch):
 class TestReuse:
     @pytest.fixture
     def made(self, monkeypatch, visited):
+        sizegen.set_cache_budget(sizegen.set_cache_budget(0))  # each instruction set draws the same points
         made = []
         for module, name in [(trees, "kd_order"), (search.Search, "walk")]:
             run = getattr(module, name)

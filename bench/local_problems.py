@@ -37,6 +37,12 @@ def surface(tokens):
     return torch.tensor(points, dtype=torch.float32), (NEIGHBOURS * _bunny().area / np.pi / tokens) ** 0.5
 
 
+def sphere(tokens, device="cpu"):
+    """The same on the unit sphere, which needs no file."""
+    points = torch.randn(tokens, 3, generator=torch.Generator().manual_seed(0)).to(device)
+    return torch.nn.functional.normalize(points), 2 * (NEIGHBOURS / tokens) ** 0.5
+
+
 def features(tokens, heads=4, size=16, training=False, **options):
     torch.manual_seed(0)
     return [torch.randn(1, heads, tokens, size, requires_grad=training, **options) for _ in range(3)]
@@ -53,16 +59,19 @@ def local(query, key, value, points, weight, radius, **options):
     return sizegen.attention(query, key, value, bias=bias, **options)
 
 
-def assert_rows_match_float64(output, query, key, value, points, weight, radius, rows=100, tolerance=1e-5):
+def row_in_float64(row, query, key, value, points, weight, radius):
+    """The row's query, as a leaf, and its output."""
+    lengths = (points - points[row]).norm(dim=1)  # rounded as the op rounds them, to agree on the edge
+    keys = (lengths <= radius).nonzero()[:, 0]
+    q, k, v = (x.detach()[0].double() for x in (query[:, :, row, None], key[:, :, keys], value[:, :, keys]))
+    bias = weight.detach()[:, None, None] * (points[keys].double() - points[row]).norm(dim=1)
+    return q, (q.requires_grad_() @ k.mT / q.shape[-1] ** 0.5 + bias).softmax(-1) @ v
+
+
+def assert_rows_match_float64(output, *problem, rows=100):
     for row in range(rows):
-        lengths = (points - points[row]).norm(dim=1)  # rounded as the op rounds them, to agree on the edge
-        keys = (lengths <= radius).nonzero()[:, 0]
-        q, k, v = (
-            x.detach()[0].double() for x in (query[:, :, row, None], key[:, :, keys], value[:, :, keys])
-        )
-        bias = weight.detach()[:, None, None] * (points[keys].double() - points[row]).norm(dim=1)
-        expected = (q @ k.mT / q.shape[-1] ** 0.5 + bias).softmax(-1) @ v
-        torch.testing.assert_close(output[0, :, row, None].double(), expected, atol=tolerance, rtol=0)
+        expected = row_in_float64(row, *problem)[1]
+        torch.testing.assert_close(output[0, :, row, None].double(), expected, atol=1e-5, rtol=0)
 
 
 def edge_list(points, radius):

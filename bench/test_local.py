@@ -56,12 +56,13 @@ def test_training_on_a_surface(time_over, best_time, report):
         1024, *tensors[:3], lambda x, w: rpe.Distance(x, 0 * w, key_points=x[:1024]), *tensors[3:]
     )
     report("time over the dense kernel's on 1,024 keys", time_over(ours, dense), at_most=1)
+    seconds = best_time(ours, 5)  # before the peer, whose gigabytes disturb the heap
 
     rows, keys = edge_list(tensors[3], radius)
     peer = functools.partial(step, by_edges, *tensors, rows=rows, keys=keys)
     for result, other in zip(results, peer(), strict=True):  # a few pairs lie within rounding of the radius
         assert (result - other).norm() <= 2e-3 * other.norm()
-    seconds, theirs = best_time(ours, 5), best_time(peer, 1)
+    theirs = best_time(peer, 1)
     report("neighbours", len(rows) / 10**5)
     report("seconds", seconds)
     report("seconds, edge list", theirs)

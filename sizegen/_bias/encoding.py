@@ -96,6 +96,11 @@ class Encoding(Bias):
             for own in zip(*parts, strict=True)
         ]
 
+    @classmethod
+    def _samples(cls, term: Term, bounds: list[int], generator: torch.Generator) -> dict[str, Tensor]:
+        """Operands that random numbers cannot stand for, on the CPU, for a check on segments with these bounds."""
+        return {}
+
     def _block(self, rows: slice, cols: slice, dtype: torch.dtype) -> Tensor:
         operands = self._operands()
         for name, role in self._roles.items():  # cut first, so that a small block costs little

@@ -87,7 +87,9 @@ def _table_bytes(call: Call) -> int:
     total = 0
     for address in call.trained:
         if call.at(address)[0].per == "head":
-            _, by_tile, columns = _table_sums(call, address)
+            module, by_tile, columns = _table_sums(call, address)
+            if getattr(module, "SUMS_BY_PASS", False):
+                continue
             total += -(-columns // (16 if by_tile and call.segments is None else 1))
     return 4 * call.query.shape[0] * call.query.shape[1] * total
 
@@ -127,7 +129,10 @@ class _Partials:
         if role.per == "head":
             module, by_tile, columns = _table_sums(self.call, address)
             tiles, tokens = launch.tiles, launch.tokens
-            partials = launch.partials(tiles, columns) if by_tile else launch.partials(columns, tokens).mT
+            if getattr(module, "SUMS_BY_PASS", False):
+                partials = gradient.new_zeros((launch.batch, launch.heads, 1, columns))
+            else:
+                partials = launch.partials(tiles, columns) if by_tile else launch.partials(columns, tokens).mT
             self.tables.append((gradient, partials, module))
             return view(partials)
         if _summed_by(self.call, address) == "pair":

@@ -76,6 +76,7 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
     call, sides = job.call, job.tilings.longest_side()
     tokens = max(sides, _INNER_TILES * max(tiling.inner for tiling in job.tilings if tiling is not None))
     tokens += 0 if job.variant.whole else 11
+    bounds = [0, tokens] if call.segments is None else [0, 5, tokens]
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
@@ -108,10 +109,13 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
             name: term.numbers[name] if own is bool else term.kind._typical_numbers.get(name, own(2.5))
             for name, own in term.kind._number_types.items()
         }
+        samples = term.kind._samples(term, bounds, generator)
         return Term(
             term.kind,
             {
-                name: operand(roles[name], x, columns, numbers.get("listed", False))
+                name: samples[name]
+                if name in samples
+                else operand(roles[name], x, columns, numbers.get("listed", False))
                 for name, x in term.operands.items()
             },
             numbers,
@@ -129,7 +133,7 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
         seed=None if call.seed is None else torch.tensor([1]),
         log_mass=None if call.log_mass is None else masses.log(),
         row_weight=None if call.row_weight is None else masses,
-        segments=None if call.segments is None else torch.tensor([0, 5, tokens]),
+        segments=None if call.segments is None else torch.tensor(bounds),
         first_row=0,
         band=None,
         plans=None,

@@ -5,6 +5,7 @@ from sizegen._bias.dense import Dense
 from sizegen._bias.encoding import KINDS, Encoding
 from sizegen._bias.graph_rows import hop_rows, walk_rows
 from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, checked_steps
+from sizegen._bias.integers import checked_types, require_integers
 from sizegen._bias.intervals import Interval
 from sizegen._bias.points import (
     POINT_ROLES,
@@ -22,13 +23,16 @@ from sizegen._bias.positions import (
     warn_if_causal_ignores_start,
 )
 from sizegen._bias.roles import Layout, Role, flatten_batch, per_head, per_key, per_pair, per_query, whole
+from sizegen._bias.sorted_edges import KEY_BITS, NO_PAIR, sorted_edges
 from sizegen._bias.tables import look_up, table_bound, visible_columns
 from sizegen._bias.term import Term
 
 __all__ = [
     "FARTHEST",
     "GRAPH_ROLES",
+    "KEY_BITS",
     "KINDS",
+    "NO_PAIR",
     "POINT_ROLES",
     "ROUNDING",
     "Bias",
@@ -42,6 +46,7 @@ __all__ = [
     "Term",
     "adjacency_of",
     "checked_steps",
+    "checked_types",
     "distances",
     "flatten_batch",
     "greatest_distance",
@@ -54,7 +59,9 @@ __all__ = [
     "per_pair",
     "per_query",
     "position_of",
+    "require_integers",
     "require_position",
+    "sorted_edges",
     "span_of",
     "summands",
     "table_bound",

@@ -1,13 +1,24 @@
 """Modules built on `sizegen.attention`. Every later release loads their `state_dict`s."""
 
 from sizegen.nn._bounded import _BoundedLinear
-from sizegen.nn._encodings import Distance, LowRank, Offset, Radial, RandomWalk, ShortestPath, Window, Within
+from sizegen.nn._encodings import (
+    Distance,
+    Edges,
+    LowRank,
+    Offset,
+    Radial,
+    RandomWalk,
+    ShortestPath,
+    Window,
+    Within,
+)
 from sizegen.nn._layer import _MLP, _Attention, _Layer
 from sizegen.nn._multihead import MultiheadAttention
 from sizegen.nn._transformer import Transformer
 
 __all__ = [
     "Distance",
+    "Edges",
     "LowRank",
     "MultiheadAttention",
     "Offset",

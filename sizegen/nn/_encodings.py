@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
-from sizegen._bias import checked_steps
+from sizegen._bias import checked_steps, checked_types, require_integers
 from sizegen._checks import require_count, require_positive, require_tensor
 from sizegen._graph import Graph
 from sizegen._modes import without_autocast
@@ -137,6 +137,25 @@ class ShortestPath(_Encoding):
     def forward(self, graph: Graph) -> rpe.ShortestPath:
         """Takes one graph over all tokens."""
         return rpe.ShortestPath(graph, self.table)
+
+
+class Edges(_Encoding):
+    """A learned value for each type of edge, such as a bond's. `table` is `(num_heads, num_types)`."""
+
+    inputs = ("edge_index", "edge_type")
+
+    def __init__(self, num_heads: int, num_types: int) -> None:
+        super().__init__(num_heads, num_types=num_types)
+        self.table = self._zeros(require_count("num_types", num_types))
+
+    def forward(self, edge_index: Tensor, edge_type: Tensor) -> rpe.Edges:
+        """Takes `(2, E)` edges, and their `(E,)` integer types."""
+        require_tensor("edge_type", edge_type, "(E,)", 1, 1)
+        require_integers("edge_type", edge_type)
+        types = checked_types(edge_type, self.table.shape[1], "edge_type")
+        # Half precision would lose the gradient, which is a sum over very many edges.
+        table = self.table.to(torch.promote_types(self.table.dtype, torch.float32))
+        return rpe.Edges(edge_index, table.T.index_select(0, types))
 
 
 class Within(nn.Module):

@@ -1,0 +1,114 @@
+"""The encoding that adds a value to the pairs of a list."""
+
+import itertools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from sizegen._bias import (
+    KEY_BITS,
+    NO_PAIR,
+    Encoding,
+    Interval,
+    Layout,
+    Term,
+    per_head,
+    require_integers,
+    sorted_edges,
+    span_of,
+    whole,
+)
+from sizegen._checks import require_device, require_tensor
+
+_MOST_TOKENS = 2**31 - 2  # kernels hold a key in an int32
+_SAMPLE_DEGREE = 8
+
+
+class Edges(Encoding, name="edges"):
+    """Adds `values[e, h]` where `(i, j) = edge_index[:, e]`. Other pairs get 0, and stay visible.
+
+    Args:
+        edge_index: `(2, E)` integers, in any order: the queries, and the keys. One list serves the whole batch.
+        values: `(E, H)`. Those of a repeated edge add up, and -inf hides its pair.
+    """
+
+    # As `sorted_edges` gives them, with a column of the table for each entry.
+    _roles: ClassVar = {"table": per_head("(H, E + 1)"), "pairs": whole(), "starts": whole()}
+
+    def __init__(self, edge_index: Tensor, values: Tensor) -> None:
+        self.edge_index = edge_index
+        self.values = values
+        Edges._validate(self)
+
+    def _validate(self) -> None:
+        require_tensor("edge_index", self.edge_index, "(2, E)", 2, 2)
+        require_tensor("values", self.values, "(E, H)", 2, 2)
+        require_integers("edge_index", self.edge_index)
+        if self.edge_index.shape[0] != 2:
+            raise ValueError(f"edge_index must have shape (2, E), not {tuple(self.edge_index.shape)}")
+        rows, edges = self.values.shape[0], self.edge_index.shape[1]
+        if rows != edges:
+            raise ValueError(f"values must have a row for each of the {edges} edges, not {rows} rows")
+
+    def _term(self, layout: Layout) -> Term:
+        Edges._validate(self)
+        require_device("Edges's edge_index", self.edge_index, layout)
+        Edges._roles["table"].check("Edges", "values", self.values.T, layout)
+        if layout.queries > _MOST_TOKENS or layout.keys > _MOST_TOKENS:
+            raise ValueError(f"Edges takes at most {_MOST_TOKENS:,} tokens")
+        entries, pairs, starts = sorted_edges(self.edge_index, layout.queries, layout.keys, None, None)
+        values = self.values.T.to(layout.dtype)
+        table = values.new_zeros(values.shape[0], pairs.shape[0])
+        table = table.scatter_add(1, entries.expand_as(values), values)
+        return Term(Edges, {"table": table, "pairs": pairs, "starts": starts}, {})
+
+    def block(self, rows: slice, cols: slice) -> Tensor:
+        """The bias between queries `rows` and keys `cols`, `(H, rows, cols)`."""
+        (top, bottom), (left, right) = span_of("rows", rows), span_of("cols", cols)
+        i, j = self.edge_index.long()
+        inside = (top <= i) & (i < bottom) & (left <= j) & (j < right)
+        values = self.values[inside].to(torch.promote_types(self.values.dtype, torch.float32))
+        block = values.new_zeros(bottom - top, right - left, values.shape[1])
+        return block.index_put((i[inside] - top, j[inside] - left), values, accumulate=True).permute(2, 0, 1)
+
+    @staticmethod
+    def _formula(rows: slice, cols: slice, table: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:
+        i, j = (torch.arange(span.start, span.stop, device=table.device) for span in (rows, cols))
+        wanted = i[:, None] * 2**KEY_BITS + j
+        entries = torch.searchsorted(pairs, wanted)
+        found = table.gather(1, entries.view(1, -1).expand(table.shape[0], -1)).unflatten(1, wanted.shape)
+        return found.where(pairs[entries] == wanted, 0)
+
+    @staticmethod
+    def _bound(offsets: Interval, table: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:
+        return table.amax(1, keepdim=True)  # the last column is 0
+
+    @classmethod
+    def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:
+        table, pairs, starts = term.tensors()
+        bounds = [0, *itertools.accumulate(lengths)]
+        counts = starts[bounds].diff().tolist()
+        counts.append(len(pairs) - sum(counts))
+        no_pair, parts = pairs.new_full((1,), NO_PAIR), []
+        for (first, stop), own_table, own_pairs in zip(
+            itertools.pairwise(bounds), table.split(counts, 1), pairs.split(counts), strict=False
+        ):
+            operands = {
+                "table": torch.nn.functional.pad(own_table, (0, 1)),
+                "pairs": torch.cat([own_pairs - (first << KEY_BITS | first), no_pair]),
+                "starts": starts[first : stop + 1] - starts[first],
+            }
+            parts.append(Term(cls, operands, {}))
+        return parts
+
+    @classmethod
+    def _samples(cls, term: Term, bounds: list[int], generator: torch.Generator) -> dict[str, Tensor]:
+        edges = [
+            torch.randint(first, stop, (2, _SAMPLE_DEGREE * (stop - first)), generator=generator)
+            for first, stop in itertools.pairwise(bounds)
+        ]
+        _, pairs, starts = sorted_edges(torch.cat(edges, 1), bounds[-1], bounds[-1], None, None)
+        table = torch.randn(len(term.operands["table"]), len(pairs), generator=generator, dtype=torch.float32)
+        return {"table": table, "pairs": pairs, "starts": starts}

@@ -37,16 +37,16 @@ def read(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "row", "edges"),
+    ("name", "row", "edges", "seconds"),
     [
-        pytest.param("edges.txt", "%d\t%d\n", 10**6, id="ids-1M"),
-        pytest.param("edges.txt", "%d\t%d\n", 10**7, id="ids-10M"),
-        pytest.param("edges.txt.gz", "%d\t%d\n", 10**7, id="gzip-10M"),
-        pytest.param("edges.txt", "%d\t%d\t0.5\n", 10**7, id="weights-10M"),
-        pytest.param("edges.txt", "user%d\tuser%d\n", 10**7, id="names-10M"),
+        pytest.param("edges.txt", "%d\t%d\n", 10**6, None, id="ids-1M"),
+        pytest.param("edges.txt", "%d\t%d\n", 10**7, 3, id="ids-10M"),
+        pytest.param("edges.txt.gz", "%d\t%d\n", 10**7, None, id="gzip-10M"),
+        pytest.param("edges.txt", "%d\t%d\t0.5\n", 10**7, None, id="weights-10M"),
+        pytest.param("edges.txt", "user%d\tuser%d\n", 10**7, 8, id="names-10M"),
     ],
 )
-def test_edge_list(benchmark, report, tmp_path, name, row, edges):
+def test_edge_list(benchmark, report, tmp_path, name, row, edges, seconds):
     path = tmp_path / name
     distinct = write_edges(path, row, edges)
     # A child of the fork server starts with a small peak of its own, and not with this process's.
@@ -54,7 +54,7 @@ def test_edge_list(benchmark, report, tmp_path, name, row, edges):
         pool.submit(peak_bytes).result()
         found, cpu_seconds, peak = benchmark.pedantic(lambda: pool.submit(read, path).result(), rounds=1)
     report("file, MiB", path.stat().st_size / 2**20)
-    report("CPU seconds", cpu_seconds)
+    report("CPU seconds", cpu_seconds, at_most=seconds)
     report("peak memory, bytes an edge", peak / edges)
     path.unlink()
     assert found == distinct

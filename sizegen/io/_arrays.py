@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
-from scipy.sparse import csr_array, load_npz
+from scipy.sparse import coo_array, csr_array, load_npz
 
 from sizegen._messages import quoted
 from sizegen.io._cells import role
@@ -27,6 +27,9 @@ Arrays = dict[str, Callable[[], np.ndarray]]  # an array is loaded only if it is
 _EDGES = ("edge_index", "edges", "edge_list")
 _ADJACENCY = ("adj", "adjacency", "adj_matrix")
 _POINTS = ("points", "xyz", "pos", "positions", "coords", "coord", "vertices", "data")
+_ENDS = (("src", "dst"), ("source", "target"), ("row", "col"))
+_WEIGHTS = ("edge_weight", "edge_weights", "weights", "weight")
+_NODE_COUNTS = ("num_nodes", "num_nodes_list")
 _CSR_PARTS = ("data", "indices", "indptr", "shape")
 
 
@@ -102,6 +105,12 @@ def _from_arrays(source: Source, arrays: Arrays) -> Content:
         return _from_named_array(source, arrays, *((key, "") if key in arrays else (stack, cloud)))
     paths = [name for name in arrays if not key or name.startswith(f"{key}/")]
     names = [PurePosixPath(path).name for path in paths]
+    by_name = {name.lower(): arrays[path] for name, path in zip(names, paths, strict=True)}
+    for tails, heads in _ENDS if wanted in (None, "graph") and len(by_name) == len(paths) else ():
+        if by_name.keys() >= {tails, heads} and by_name.keys().isdisjoint(
+            {*_EDGES, *_POINTS, "y"} - {"data"}
+        ):
+            return _from_ends(source, by_name, tails, heads)
     usual = _POINTS if wanted in ("mesh", "points") or "faces" in names else _EDGES + _ADJACENCY + _POINTS
     matches = ([p for p, name in zip(paths, names, strict=True) if name.lower() == word] for word in usual)
     if len(found := next(filter(None, matches), paths)) == 1:
@@ -169,24 +178,37 @@ def _from_array(source: Source, array: np.ndarray) -> Content:
     return cloud_of_unnamed_columns(source, points)
 
 
+def _from_ends(source: Source, arrays: Arrays, tails: str, heads: str) -> GraphFile:
+    ends = arrays[tails](), arrays[heads]()
+    if ends[0].ndim != 1 or ends[0].shape != ends[1].shape:
+        raise ValueError(f"'{tails}' and '{heads}' are not two lists of one length; pass --key")
+    if tails == "row" and arrays.keys() >= {"data", "shape"}:
+        shape = arrays["shape"]()
+        return _from_sparse(source, shape, partial(coo_array, (arrays["data"](), ends), shape.tolist()))
+    source.notes.append(f"Read '{tails}' and '{heads}' as the ends of the edges.")
+    return _from_edges(source, np.column_stack(ends), arrays)
+
+
 def _from_edges(source: Source, pairs: np.ndarray, beside: Arrays) -> GraphFile:
     is_pairs = pairs.dtype.kind in "iu" and pairs.ndim == 2 and 2 in pairs.shape and pairs.size
     if not is_pairs or pairs.max() >= 2**63:
         raise ValueError("an array of edges must be of integers within int64, shaped (m, 2) or (2, m)")
     ends, weights = np.array(pairs.T if pairs.shape[1] == 2 else pairs, np.int64, order="C"), None
-    weight = next((name for name in ("edge_weight", "edge_weights", "weights") if name in beside), None)
+    weight = next((name for name in _WEIGHTS if name in beside), None)
     if weight and source.options.weighted:
         if len(weights := _real(beside[weight]()).ravel()) != ends.shape[1]:
             raise ValueError(f"{quoted(weight)} does not have one value for each edge; pass --unweighted")
         source.notes.append(f"Read {quoted(weight)} as edge weights; --unweighted ignores it.")
     # Only the arrays of the nodes tell of those without an edge.
     nodes = next(
-        (name for name in ("num_nodes", "node_features", "x", "node_labels") if name in beside), None
+        (name for name in (*_NODE_COUNTS, "node_features", "x", "node_labels") if name in beside), None
     )
     if not nodes:
         return build_graph(source, ends, weights, number_nodes(ends))
     values = np.atleast_1d(beside[nodes]())
-    count = int(np.nan_to_num(_real(values).sum())) if nodes == "num_nodes" else len(values)
+    if nodes in _NODE_COUNTS and len(values) > 1:
+        raise ValueError(f"it holds {len(values):,} graphs, whose ids may restart; save them as a TU folder")
+    count = int(np.nan_to_num(_real(values).sum())) if nodes in _NODE_COUNTS else len(values)
     return build_graph(source, node_indices(ends, count, 0), weights, declared_nodes(count, 0))
 
 

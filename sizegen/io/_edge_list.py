@@ -46,7 +46,8 @@ def read_edge_list(source: Source, layout: Layout) -> GraphFile:
     def read_as(id_type: CellType) -> tuple[Names, np.ndarray, np.ndarray | None]:
         types: dict[int, CellType] = dict.fromkeys(endpoints, id_type)
         columns = (reader := TableReader(source, layout, types | dict.fromkeys(weight, "number"))).read()
-        return reader.names, np.stack(columns[:2]), columns[2] if weight else None
+        ends = np.concatenate(columns[0] + columns[1]).reshape(2, -1)
+        return reader.names, ends, np.concatenate(columns[2]) if weight else None
 
     try:
         names, ends, weights = read_as("id" if has_integer_ids else "name")
@@ -103,6 +104,8 @@ def _has_integer_ids(layout: Layout, endpoints: list[int]) -> bool:
 
 def _weight_column(layout: Layout, endpoints: list[int]) -> list[int]:
     if named := layout.find("weight"):
+        if named[0] in endpoints:
+            raise ValueError("the header does not name two columns of nodes beside the weight")
         return [column for column in named if any(layout.cells(column))]
     if konect_banner(layout)[1] in ("unweighted", "positive"):
         return []

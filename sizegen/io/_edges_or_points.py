@@ -15,6 +15,7 @@ from sizegen.io._table import TableReader
 _POINT_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".pts")
 _EDGE_SUFFIXES = (".edges", ".edge", ".edgelist", ".el", ".wel", ".ncol", ".cites")
 _GROUPED_ID = re.compile(r"\d{1,3}|[1-9]\d{0,2}[.,]\d{3}")
+_SCAN_VALUES = re.compile(r"(i )?(intensity|reflectance|r g b|red green blue|nx ny nz)\b", re.IGNORECASE)
 _SAYS_GRAPH = re.compile(r"\b(edges:|edge ?list|(un)?directed (graph|network))", re.IGNORECASE)
 
 
@@ -43,15 +44,21 @@ def _read_points(source: Source, layout: Layout) -> PointCloud:
     ]
     if not (columns := named or [column for column in numeric if not layout.is_label(column)]):
         raise ValueError("no column holds numbers, so the file does not hold points")
-    points = np.column_stack(TableReader(source, layout, dict.fromkeys(columns, "number")).read())
+    pieces = TableReader(source, layout, dict.fromkeys(columns, "number")).read()
+    points = np.column_stack(list(map(np.concatenate, pieces)))
+    del pieces
     is_numbered = len(points) > 2 and points[0, 0] in (0, 1) and (np.diff(points[:, 0]) == 1).all()
     if not named and len(columns) > 3 and is_numbered:
         columns, points = columns[1:], points[:, 1:]
-    if not named and source.suffix in _POINT_SUFFIXES:
+    if not named and (source.suffix in _POINT_SUFFIXES or _names_scan_values(layout, columns[3:])):
         columns, points = columns[:3], points[:, :3]
     if ignored := [column for column in layout.columns if column not in columns]:
         source.notes.append(f"Ignored {layout.describe(ignored)}.")
     return finite_cloud(source, points) if named else cloud_of_unnamed_columns(source, points)
+
+
+def _names_scan_values(layout: Layout, columns: list[int]) -> bool:
+    return bool(layout.names and _SCAN_VALUES.match(" ".join(layout.names[column] for column in columns)))
 
 
 def _lists_edges(source: Source, layout: Layout) -> bool:

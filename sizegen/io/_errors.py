@@ -39,7 +39,8 @@ def parsing(format_name: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
-        raise ValueError(f"not valid {format_name}, or truncated ({reason})") from error
+        lack = "it lacks " if isinstance(error, KeyError) and " " not in reason else ""
+        raise ValueError(f"not valid {format_name}, or truncated ({lack}{reason})") from error
 
 
 def require_library(module: str) -> None:

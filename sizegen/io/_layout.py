@@ -139,7 +139,8 @@ def _is_known_header(cells: list[str], numeric: bool = True) -> bool:
 
 def _gives_units(cells: list[str], names: list[str]) -> bool:
     """Under x and y any words are units. Under other names they might be nodes."""
-    if any(map(is_number, cells)) or all(map(is_missing, cells)) or cells == names:
+    is_gap = all(map(is_missing, cells)) and set(cells) != {"-"}  # a dash stands for "no unit"
+    if any(map(is_number, cells)) or is_gap or cells == names:
         return False
     return all(map(_UNIT.fullmatch, cells[:2])) or {"x", "y"} <= set(map(role, names))
 

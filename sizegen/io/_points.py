@@ -33,7 +33,8 @@ def finite_cloud(source: Source, points: np.ndarray) -> PointCloud:
         raise ValueError("every point is NaN or infinite" if len(points) else "the file has no points")
     if dropped := int((~is_finite).sum()):
         source.notes.append(f"Dropped {counted(dropped, 'point')} with NaN or infinite coordinates.")
-    return PointCloud(np.ascontiguousarray(points[is_finite], np.float64), tuple(source.notes))
+        points = points[is_finite]
+    return PointCloud(np.ascontiguousarray(points, np.float64), tuple(source.notes))
 
 
 def cloud_of_unnamed_columns(source: Source, points: np.ndarray) -> PointCloud:
@@ -57,20 +58,32 @@ def _doubt(points: np.ndarray) -> str | None:
         return "is symmetric, like an adjacency matrix; save a graph as edges or as Matrix Market"
     if rows <= 3 and columns >= 10:
         return "may have a point in each column; transpose it"
-    is_shaded = columns == 7 and rows > 9 and 0 <= points[:, 4:].min() <= points[:, 4:].max() <= 1
-    if is_shaded and np.abs(points[:, :3]).max(axis=0).min() > 1 and not _name_extra_columns(points):
+    if columns == 7 and rows > 9 and _may_end_in_shades(points) and not _name_extra_columns(points):
         return "may end in an intensity and colours; pass --columns 1,2,3"
     return None
 
 
+def _may_end_in_shades(points: np.ndarray) -> bool:
+    """Colours from 0 to 1 stand out beside larger coordinates, or by their many steps of 1/255."""
+    levels = 255 * points[:, 4:]
+    if not 0 <= levels.min() <= levels.max() <= 255:
+        return False
+    is_stepped = np.abs(levels - levels.round()).max() < 0.15 and len(np.unique(levels)) > 18
+    return bool(is_stepped or np.abs(points[:, :3]).max(axis=0).min() > 1)
+
+
 def _name_extra_columns(points: np.ndarray) -> str | None:
     """Normals or colours follow the coordinates, at once or after an intensity."""
-    width = points.shape[1]
-    for extra in (points[:, first : first + 3] for first in (3, 4) if first + 3 <= width <= 11):
+    width, xyz = points.shape[1], points[:, :3]
+    for first in (first for first in (3, 4) if first + 3 <= width <= 11):
+        extra = points[:, first : first + 3]
         # Exporters write zeros or NaN where a normal is undefined.
         if (np.abs(np.linalg.norm(extra, axis=1) - 1) < 0.02).mean() > 0.9:
             return "normals"
-        is_colour = (extra == np.floor(extra)) & (extra >= 0) & (extra < 2**16)
-        if is_colour.all() and (points[:, :3] != np.floor(points[:, :3])).any():
+        if not ((extra == np.floor(extra)) & (extra >= 0) & (extra < 2**16)).all():
+            continue
+        if 0 < extra.max() < 16 and (first == 4 or width not in (6, 7, 9)):  # more likely counts or flags
+            continue
+        if (xyz != np.floor(xyz)).any() or (first == 4 and extra.max() < 256 <= np.abs(xyz).max()):
             return "colours"
     return None

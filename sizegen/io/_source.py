@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,8 +70,8 @@ class Source:
             return stream.read()
 
     def text(self) -> TextIO:
-        # UTF-16 has a NUL beside each digit. A stray one further on is reported with its line.
-        if b"\0" in self.start[:4] or self.start.strip(b"\0").count(0) > 4:
+        # UTF-16 has a NUL beside each digit. NULs further on in plain text are reported with their line.
+        if b"\0" in self.start[:4] or (b"\0" in self.start and re.search(rb"[\x01-\x08]", self.start)):
             raise ValueError("the file is in a binary format that is not read, or UTF-16: save it as UTF-8")
         # Escapes keep names distinct, and a stray byte in a comment harmless.
         return io.TextIOWrapper(self.binary(), encoding="utf-8-sig", errors="backslashreplace")

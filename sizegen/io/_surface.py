@@ -16,7 +16,7 @@ def mesh_or_points(
     source: Source, vertices: np.ndarray, polygons: list[np.ndarray], first_index: int = 0
 ) -> Mesh | PointCloud:
     """`polygons` are (faces, corners) arrays of indices from 0. The file calls that vertex `first_index`."""
-    vertices, polygons = np.array(vertices, np.float64), [group for group in polygons if len(group)]
+    vertices, polygons = np.asarray(vertices, np.float64), [group for group in polygons if len(group)]
     if not vertices.size:
         raise ValueError("the file has no vertices")
     if not polygons and source.options.kind == "mesh":

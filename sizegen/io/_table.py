@@ -48,13 +48,14 @@ class TableReader:
             advice = "save the numbers with decimal points and no grouping"
             raise ValueError(f"the comma in {quoted(commas[0])} may mark decimals or thousands; {advice}")
 
-    def read(self) -> list[np.ndarray]:
+    def read(self) -> list[list[np.ndarray]]:
+        """Each column in pieces, so that the caller can join them with one copy."""
         parts: list[np.ndarray] = []
         for first_line, block in self._source.blocks():
             is_past_header = first_line >= self._layout.first_line
             parts += (is_past_header and self._parse_plain(block)) or self._parse_by_line(first_line, block)
         parts = self.names.encode_bytes(parts)
-        columns = [np.concatenate(parts[c :: len(self._types)]) for c in range(len(self._types))]
+        columns = [parts[c :: len(self._types)] for c in range(len(self._types))]
         if self._decimal_comma:
             self._source.notes.append("Read commas in numbers as decimal marks.")
         if self._grouping:
@@ -63,9 +64,9 @@ class TableReader:
             self._source.notes.append(f"Skipped {counted(self._repeated_headers, 'repeat')} of the header.")
         if count := self._layout.row_count:
             declared = int(count.cells[0]) + self._later_rows
-            if declared != len(columns[0]):
+            if declared != (found := sum(map(len, columns[0]))):
                 raise ValueError(
-                    f"line {count.number} is a lone number, so {declared:,} rows are due, not {len(columns[0]):,}: "
+                    f"line {count.number} is a lone number, so {declared:,} rows are due, not {found:,}: "
                     "the file is truncated, or that line lacks a value; pass --header if it is a header"
                 )
         return columns

@@ -37,6 +37,16 @@ def write_edge_index(network, path):
     np.savez(path, edge_index=ends, edge_weight=weights, x=np.ones((len(network), 3)))
 
 
+def write_ends(network, path):
+    tails, heads, weights = np.array(list(network.to_directed().edges(data="weight"))).T
+    np.savez(path, src=tails, dst=heads, weight=weights, num_nodes_list=[len(network)])
+
+
+def write_coo(network, path):
+    matrix = nx.to_scipy_sparse_array(network, format="coo")
+    np.savez(path, row=matrix.row, col=matrix.col, data=matrix.data, shape=matrix.shape)
+
+
 WRITERS = {
     "g.gexf": nx.write_gexf,
     "g.graphml": nx.write_graphml,
@@ -46,6 +56,8 @@ WRITERS = {
     "adj.npz": write_csr("adj_"),
     "dotted.npz": write_csr("adj_matrix."),
     "index.npz": write_edge_index,
+    "ends.npz": write_ends,
+    "coo.npz": write_coo,
     "dense.npz": lambda network, path: np.savez(path, adj=nx.to_numpy_array(network), labels=[0]),
 }
 
@@ -58,7 +70,7 @@ def test_random_graphs_survive(tmp_path_factory, edges, name, nodes, seed, direc
     network = nx.gnm_random_graph(nodes, 1 + seed % nodes, seed, directed)
     nx.set_edge_attributes(network, {edge: 1 + i % 3 for i, edge in enumerate(network.edges)}, "weight")
     WRITERS[name](network, path := tmp_path_factory.getbasetemp() / name)
-    content = io.read(path, directed=directed and name in ("g.gr", "index.npz"))
+    content = io.read(path, directed=directed and name in ("g.gr", "index.npz", "ends.npz"))
     ids = content.node_ids.tolist()
     assert len(ids) == nodes
     assert edges(content) == {(ids[u], ids[v]): w for u, v, w in network.to_directed().edges(data="weight")}
@@ -133,6 +145,8 @@ def test_an_edge_list_may_have_a_general_name(save, edges, name, text):
         ("g.graph", "3 2\n2\n1 3\n1\n", "not listed at both its ends"),
         ("g.graph", "3 2\n2\n1 4\n2\n", "node 4 is out of range"),
         ("g.graph", "3 2\n2\n1 x\n2\n", "line 3, '1 x'"),
+        ("g.csv", "weight,b\n1,10\n1,3\n", "two columns of nodes beside the weight"),
+        ("g.txt", "1 2\n2 3\n" + "\0" * 50 + "\n3 4\n", "line 3 has a NUL byte"),
         ("g.gr", "p sp 2 1\na 0 1 5\n", "node 0 is out of range"),
         ("g.net", "*Vertices 2\n1 a\n", "truncated"),
         ("g.net", "*Vertices 2\n*Edges\n1 2\n1\n", "line 4"),
@@ -151,5 +165,7 @@ def test_key_picks_among_graphs_and_meshes(tmp_path, refusal, edges):
     assert edges(io.read(path, directed=True, key="other")) == {(5, 6): 1, (6, 7): 1, (7, 7): 1}
     np.savez(path, vertices=np.eye(3) * [2, 2, 0], faces=[[0, 1, 2]], edges=[[0, 1]])
     assert io.read(path).area == 2
+    np.savez(path, edge_index=[[0, 0, 1], [1, 1, 2]], num_nodes_list=[2, 3], num_edges_list=[1, 2])
+    assert "2 graphs, whose ids may restart" in refusal(path)
     np.savez(path, edges=np.array([{}]))
     assert "never unpickled" in refusal(path)

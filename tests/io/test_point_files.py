@@ -30,6 +30,9 @@ SAME_POINTS = {
     "colours": table("{} {} {} 255 12 0"),
     "units": table("{},{},{}", "x,y,z\nm,m,furlongs\n"),
     "units-under-other-names": table("{};{};{}", "A survey\neast;north;height\n[m];[m];[ft]\n"),
+    "no-units": table("{},{},{}", "x,y,z\n-,-,-\n"),
+    "named-intensity": table("{},{},{},0.5", "Easting,Northing,Height,Intensity\n"),
+    "named-colours": table("{} {} {} 0.37 0.1 0.2 0.3", "east north up i r g b\n"),
     "intensity-and-colours": table("{} {} {} 0.37 255 12 {i}"),
     "intensity-and-deep-colours": table("{} {} {} -1042 65535 512 {i}"),
     "comments": table("{} {} {} # ok", "# made today\n"),
@@ -68,6 +71,22 @@ def test_seven_columns(tmp_path, refusal):
     assert "--columns 1,2,3" in refusal(path)
     assert np.array_equal(io.read(path, columns="1,2,3").points, shaded[:, :3])
     assert np.array_equal(io.read(path, kind="points").points, shaded)
+
+
+def test_colours_are_told_from_coordinates(tmp_path, refusal):
+    random, path = np.random.default_rng(0), tmp_path / "p.txt"
+    unit, colours = random.random((50, 4)), random.integers(256, size=(50, 3))
+    np.savetxt(path, np.c_[unit, colours / 255], "%.4f")
+    assert "--columns 1,2,3" in refusal(path)
+    np.savetxt(path, np.c_[millimetres := (9000 * unit).round(), colours], "%d")
+    assert np.array_equal(io.read(path, kind="points").points, millimetres[:, :3])
+    for cloud in (
+        np.c_[unit, colours % 3],
+        np.c_[unit, colours % 5, unit[:, 0]],
+        np.c_[unit, colours % 6 / 5],
+    ):
+        np.savetxt(path, cloud)
+        assert np.array_equal(io.read(path).points, cloud)
 
 
 def test_columns(save, refusal):

@@ -1,5 +1,6 @@
 """A user's own geometry: a triangle mesh or a point cloud."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sizegen._digest import digest
 from sizegen.domains._base import Domain, Tokens, draw_indices, lift, uniform
 
 _PIECES_PER_TOKEN = 32  # of a mesh, before they are merged into a rule
+_MAX_BLUR = 2**-18  # of a shape's width: float32 errs by this about a hundred widths from the origin
 
 
 class MeshSurface(Domain):
@@ -133,6 +135,12 @@ def _within_float32(name: str, points: np.ndarray) -> np.ndarray:
         raise ValueError(f"{name}: the coordinates overflow float32; rescale them")
     if np.ptp(rows.astype(np.float32).astype(np.float64), axis=0).max() < limits.tiny:
         raise ValueError(f"{name}: all points coincide in float32; centre and rescale them")
+    if (blur := np.abs(rows.astype(np.float32) - rows).max()) > _MAX_BLUR * np.ptp(rows, axis=0).max():
+        warnings.warn(
+            f"{name}: float32 moves these coordinates by up to {blur:.2g}, as they are far from the origin; "
+            "subtract a nearby point from them first",
+            stacklevel=3,
+        )
     return points
 
 

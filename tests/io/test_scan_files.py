@@ -195,3 +195,14 @@ def test_survey_coordinates_reach_attention(save):
     centred = local - local.mean(0)
     expected = centred / centred.norm(dim=1).max()
     assert (domains.load(path).quadrature(40).points - expected).abs().max() < 1e-6
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_domain_that_would_round_survey_coordinates_says_so():
+    with pytest.warns(UserWarning, match="by up to 0.25"):
+        domains.PointSet(SURVEY, normalise=False)
+    with pytest.warns(UserWarning, match="subtract a nearby point"):
+        domains.MeshSurface(SURVEY, [[0, 1, 2]], normalise=False)
+    for harmless in (SURVEY - ORIGIN, SURVEY.astype(np.float32)):
+        tokens = domains.PointSet(harmless, normalise=False).quadrature(40)
+        assert np.abs(tokens.points.numpy() - harmless).max() < 1e-7

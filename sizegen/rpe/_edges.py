@@ -86,18 +86,18 @@ class Edges(Encoding, name="edges"):
         return table.amax(1, keepdim=True)  # the last column is 0
 
     @classmethod
-    def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:
+    def _split(cls, term: Term, rows: list[int], keys: list[int] | None = None) -> Sequence[Term]:
         table, pairs, starts = term.tensors()
-        bounds = [0, *itertools.accumulate(lengths)]
+        bounds, key_bounds = ([0, *itertools.accumulate(lengths)] for lengths in (rows, keys or rows))
         counts = starts[bounds].diff().tolist()
         counts.append(len(pairs) - sum(counts))
         no_pair, parts = pairs.new_full((1,), NO_PAIR), []
-        for (first, stop), own_table, own_pairs in zip(
-            itertools.pairwise(bounds), table.split(counts, 1), pairs.split(counts), strict=False
+        for (first, stop), first_key, own_table, own_pairs in zip(
+            itertools.pairwise(bounds), key_bounds, table.split(counts, 1), pairs.split(counts), strict=False
         ):
             operands = {
                 "table": torch.nn.functional.pad(own_table, (0, 1)),
-                "pairs": torch.cat([own_pairs - (first << KEY_BITS | first), no_pair]),
+                "pairs": torch.cat([own_pairs - (first << KEY_BITS | first_key), no_pair]),
                 "starts": starts[first : stop + 1] - starts[first],
             }
             parts.append(Term(cls, operands, {}))

@@ -195,6 +195,9 @@ class Rank(Experiment[RankResult]):
     def seconds(self, cells: Sequence[Cell], context: Context) -> float:
         """From a fit of a few steps on the largest cell."""
         short, largest = replace(self, train_steps=min(self.train_steps, 4)), max(cells, key=self.work)
+        short.rehearse(
+            {**largest, "samples": 1, "length": 1}, context
+        )  # the first optimiser loads much of torch
         done, seconds = timed(short.rehearse, largest, context)
         return seconds * sum(map(self.work, cells)) / done
 

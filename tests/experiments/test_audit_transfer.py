@@ -10,6 +10,7 @@ from torch import nn
 
 import sizegen
 from sizegen import domains, experiments
+from sizegen._graph_matrices import to_matrix
 from sizegen.experiments._audit.sampling import Sampler
 from sizegen.experiments._audit.vectors import Vectors, mean_shift, sketched
 from sizegen.experiments._runner import Context
@@ -83,6 +84,15 @@ def test_the_size_for_a_tolerance_is_measured_from_the_limit(exponent, noise):
     assert low <= true_size <= high < 3 * low
 
 
+def test_a_model_may_change_its_input_in_place():
+    cloud, arguments = torch.randn(40, 3), {"sizes": [8, 16], "runs": 2, "replacement": False}
+    plain, in_place = (
+        sizegen.audit(lambda t, add=add: add(t.points, 1).mean(0), cloud, **arguments)
+        for add in (torch.add, torch.Tensor.add_)
+    )
+    assert plain.records == in_place.records
+
+
 class Offsets(nn.Module):
     """From each point to its nearest neighbour. Their mean is zero at every size."""
 
@@ -137,6 +147,55 @@ def test_every_sample_and_half_starts_with_the_probes(make, replacement):
         for tokens in (first, *halves):
             neighbours = (tokens.features - tokens.features.T).abs() % 48 == 1
             assert torch.equal(tokens.graph.walk_power(1).to_dense() > 0, neighbours)
+
+
+@pytest.mark.parametrize(("alpha", "probes"), [(0, 0), (0.6, 2)])
+def test_halves_of_a_sparse_graphon_have_independent_edges_at_their_own_rate(alpha, probes):
+    def affinity(x, y):
+        return (x + y) / 2
+
+    graphon, generator = domains.Graphon(affinity, alpha=alpha), torch.Generator().manual_seed(0)
+    sampler, trials = Sampler(graphon, 0, probes, True, 50, False), 300
+    latent, size = torch.rand(11, generator=generator).double(), (11 + probes) // 2
+    rows, columns = np.triu_indices(size, 1)
+    drawn = []
+    for _ in range(trials):
+        halves = sampler.halves(graphon._sample_at(latent, generator), generator, CONTEXT)
+        drawn.append([to_matrix(half.graph).toarray()[rows, columns] for half in halves])
+    for half, edges in zip(halves, np.array(drawn).swapaxes(0, 1), strict=True):
+        rates = size ** (alpha - 1) * affinity(half.points[rows, 0], half.points[columns, 0]).numpy()
+        scores = (edges - rates) / np.sqrt(rates * (1 - rates))
+        products = (scores.T @ scores)[np.triu_indices(len(rates), 1)]
+        for sums in (scores.sum(0), products):
+            assert stats.chi2.sf(np.square(sums).sum() / trials, len(sums)) > 1e-3
+
+
+def test_halves_of_a_sparse_graphon_share_the_noise_of_its_edges():
+    sampler = Sampler(domains.load("smooth", alpha=0), 0, 0, True, 50, False)
+    generator, counts = torch.Generator().manual_seed(0), []
+    for _ in range(20):
+        whole = sampler.sample(2048, generator, CONTEXT)
+        halves = sampler.halves(whole, generator, CONTEXT)
+        counts.append([whole.graph.num_edges, sum(half.graph.num_edges for half in halves)])
+    assert np.corrcoef(np.transpose(counts))[0, 1] > 0.9
+
+
+def test_a_verdict_that_could_mislead_is_explained():
+    def limited(tokens):
+        if len(tokens) > 100:
+            raise MemoryError
+        return mean_point(tokens)
+
+    assert "no sample of the target size" in str(
+        sizegen.audit(limited, "sphere", **BRIEF | {"target_size": 128})
+    )
+    for count, repeats in ((63, True), (64, False)):
+        result = sizegen.audit(mean_point, torch.randn(count, 3), **BRIEF)
+        assert ("64 tokens repeat the domain's" in str(result)) == repeats
+    for squash, suspect in ((torch.sigmoid, True), (torch.exp, False)):
+        arguments = {"metric": "predictions", "probes": 3, **BRIEF}
+        result = sizegen.audit(lambda t, squash=squash: squash(t.features[:, 3]), "sphere", **arguments)
+        assert ("audit the logit" in str(result)) == suspect
 
 
 def test_halves_of_a_graph_that_depends_on_its_size_are_drawn_anew():
@@ -195,6 +254,7 @@ def test_a_transformer_needs_no_inputs(source, width, encoding, inputs):
         ({"model": sizegen.nn.Transformer(4, 8, 2, pool=None)}, "pass probes="),
         ({"model": nn.Linear(4, 2)}, "inputs=lambda t: t.features"),
         ({"model": nn.Linear(3, 2)}, "inputs=lambda t: t.points"),
+        ({"model": nn.Conv1d(3, 2, 1)}, r"inputs=lambda t: t.points.T\[None\]"),
         ({"model": lambda x, pos: x}, r'\{"x": t.features, "pos": t.points\}'),
         ({"probes": 2}, "one output a token"),
         ({"probes": 8, "sizes": [8]}, "sizes must be at least 10"),

@@ -45,3 +45,10 @@ def test_a_new_plateau_folder_has_the_new_rates():
     [record] = CALLS["plateau"](None).records
     assert record["settings"]["query_key_learning_rate"] == stored["settings"]["learning_rate"] / 16
     assert record["positional_margin"] != pytest.approx(stored["positional_margin"], abs=1e-3)
+
+
+def test_a_cell_that_two_releases_measured_counts_once(tmp_path):
+    lines = (SAMPLES / "sweep-format-1" / "results.jsonl").read_text().splitlines()
+    later = json.dumps(json.loads(lines[0]) | {"control_error": 0.1})
+    (tmp_path / "results.jsonl").write_text("\n".join([*lines, later, ""]))
+    assert experiments.load(tmp_path).records == experiments.load(SAMPLES / "sweep-format-1").records

@@ -31,7 +31,9 @@ def call(model: Callable[..., Tensor], inputs: Inputs | None, tokens: Tokens) ->
         else:
             output = _call_on_tokens(model, tokens)
     if not isinstance(output, Tensor) or output.is_complex():
-        raise TypeError(f"the model must return one real tensor, not {type(output).__name__}")
+        several = isinstance(output, tuple | list | Mapping)
+        advice = "; wrap it in a module whose forward picks the one to audit" if several else ""
+        raise TypeError(f"the model must return one real tensor, not {type(output).__name__}{advice}")
     return output.detach()
 
 
@@ -91,13 +93,17 @@ def _guessed_inputs(model: Callable[..., Tensor], tokens: Tokens) -> str:
     if len(names) > 1:
         return _dict_text({name: guesses.get(name, "...") for name in names})
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    width = next((module.in_features for module in modules if isinstance(module, nn.Linear)), None)
-    is_features = tokens.points is None or width == tokens.features.shape[1]
-    return (
-        guesses[names[0]]
-        if names and names[0] in guesses.keys() - {"x"}
-        else ("t.features" if is_features else "t.points")
-    )
+    first = next((module for module in modules if isinstance(module, nn.Linear | nn.Conv1d)), None)
+    if names and names[0] in guesses.keys() - {"x"}:
+        tensor = guesses[names[0]]
+    else:
+        takes_features = first is not None and _input_width(first) == tokens.features.shape[1]
+        tensor = "t.features" if takes_features or tokens.points is None else "t.points"
+    return f"{tensor}.T[None]" if isinstance(first, nn.Conv1d) else tensor
+
+
+def _input_width(layer: nn.Linear | nn.Conv1d) -> int:
+    return layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
 
 
 def _dict_text(entries: dict[str, str]) -> str:

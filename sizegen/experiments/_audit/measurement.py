@@ -1,7 +1,7 @@
 """What each cell of an audit measures: distances at one of the rising sizes, or an output for the transfer."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from sizegen.domains import Tokens
 from sizegen.experiments._audit import calling, submodules
 from sizegen.experiments._audit.result import AuditResult
-from sizegen.experiments._audit.sampling import Sampler
+from sizegen.experiments._audit.sampling import Sampler, token_count
 from sizegen.experiments._audit.vectors import rounding_share, sketched
 from sizegen.experiments._model.rpe_choices import EDGE_BYTES
 from sizegen.experiments._runner import Cause, Cell, Context, Experiment
@@ -120,9 +120,10 @@ class Audit(Experiment[AuditResult]):
     def _measure_size(self, cell: Cell, context: Context) -> dict[str, Any]:
         n, reference = cell["n"], self._limit(context)
         samples = self._samples(n, context, "tokens", cell)
+        halves = list(self._split(samples, context, cell))  # before the model can change a sample in place
         output = self._output(samples)
         halved = self._output(self._samples((n + self._probes) // 2, context, "half", cell))
-        first, second = self._halves(samples, context, cell)
+        first, second = self._half_outputs(halves)
         record = {
             "error": _length(output - reference.output),
             "change": _length(output - halved),
@@ -147,7 +148,10 @@ class Audit(Experiment[AuditResult]):
             with tracer.tracing(traced):
                 tokens = self._sample(sampler, cell["n"], context, "tokens", cell)
                 outputs.append(self._rows(calling.call(self.model, self.inputs, tokens)))
-        output, record = torch.cat(outputs), {"submodules": submodules.recorded(traced)}
+        output, record = torch.cat(outputs), dict[str, Any](submodules=submodules.recorded(traced))
+        counts = filter(None, (token_count(sampler.domain) for sampler in self.samplers))
+        if (fewest := min(counts, default=cell["n"])) < cell["n"]:
+            record["domain_size"] = fewest
         if cell["at"] == "target" and not output.isfinite().all():
             return {"output": None, **record}
         own = {
@@ -194,7 +198,7 @@ class Audit(Experiment[AuditResult]):
             return _Reference(self._output(draw(0)), 0.0, [])
         outputs, steps = torch.stack([self._output(draw(index)) for index in range(_REFERENCE_SAMPLES)]), []
         for index, output in enumerate([] if any(wholes) else outputs):
-            first, second = self._halves(draw(index), context, index)
+            first, second = self._half_outputs(self._split(draw(index), context, index))
             steps.append(output - (first + second) / 2)
         return _Reference(outputs.mean(0), _length(outputs.std(0)) / math.sqrt(len(outputs)), steps)
 
@@ -205,12 +209,13 @@ class Audit(Experiment[AuditResult]):
     def _samples(self, n: int, context: Context, *labels: Any) -> list[Tokens]:
         return [self._sample(sampler, n, context, *labels) for sampler in self.samplers]
 
-    def _halves(self, samples: Iterable[Tokens], context: Context, label: Any) -> tuple[Tensor, Tensor]:
+    def _split(self, samples: Iterable[Tokens], context: Context, label: Any) -> Iterator[list[Tokens]]:
         generator = context.generator("halves", label)
-        pairs = [
-            [self._output([half]) for half in sampler.halves(tokens, generator, context)]
-            for sampler, tokens in zip(self.samplers, samples, strict=True)
-        ]
+        for sampler, tokens in zip(self.samplers, samples, strict=True):
+            yield sampler.halves(tokens, generator, context)
+
+    def _half_outputs(self, halves: Iterable[list[Tokens]]) -> tuple[Tensor, Tensor]:
+        pairs = [[self._output([half]) for half in pair] for pair in halves]
         first, second = map(torch.cat, zip(*pairs, strict=True))
         return first, second
 
@@ -231,7 +236,7 @@ class Audit(Experiment[AuditResult]):
         own = [_sample_bytes(sampler, cell["n"]) for sampler in self.samplers]
         if "at" in cell or "trial" in cell:
             return max(own)
-        return max(sum(own), *(_sample_bytes(s, s.reference_size) * (not s.whole) for s in self.samplers))
+        return max(2 * sum(own), *(_sample_bytes(s, s.reference_size) * (not s.whole) for s in self.samplers))
 
     def memory_cause(self, cell: Cell) -> Cause:
         if "at" in cell:

@@ -68,7 +68,7 @@ class AuditResult(CurveResult, name="audit"):
         summary: dict[str, Any] = {"verdict": self.verdict}
         for part in self._parts:
             summary |= part.summary()
-        warnings = self._convergence.warnings() if self._convergence else []
+        warnings = [warning for part in self._parts for warning in part.warnings()]
         if self.failures:
             warnings.insert(0, f"{len(self.failures)} cells failed; the first with {self.failures[0].reason}")
         return summary | {"warnings": warnings}

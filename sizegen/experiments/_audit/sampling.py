@@ -14,6 +14,7 @@ from sizegen import domains
 from sizegen._graph import Graph
 from sizegen._graph_matrices import induced_subgraph, to_matrix
 from sizegen.domains import Domain, Graphon, LargeGraph, PointSet, Tokens
+from sizegen.experiments._audit.sparse_halves import sparse_halves
 from sizegen.experiments._runner import Context
 
 Source = Domain | Graph | Tensor | np.ndarray | str | os.PathLike[str]
@@ -87,16 +88,13 @@ class Sampler:
             return [self.sample(self.probes + half, generator, context) for _ in range(2)]
         starts = (self.probes, self.probes + half)
         parts = [torch.cat([torch.arange(self.probes), start + torch.arange(half)]) for start in starts]
-        if isinstance(self.domain, Graphon) and self.domain._alpha < 1:  # a smaller graph is denser
-            assert tokens.points is not None
-            return [self.domain._sample_at(tokens.points[rows, 0].double(), generator) for rows in parts]
+        if isinstance(self.domain, Graphon) and self.domain._alpha < 1:
+            return sparse_halves(self.domain, tokens, parts, self.probes, generator)
         matrix = None if tokens.graph is None else to_matrix(tokens.graph)
         return [_take(tokens, matrix, rows) for rows in parts]
 
     def everything(self, context: Context) -> Tokens:
         """The whole of a finite domain."""
-        if not self.probes:
-            return self._all[0].to(context.device)
         probes = self._probe_rows(context)
         return self._rows(np.r_[probes, np.delete(np.arange(len(self._all[0])), probes)], context)
 

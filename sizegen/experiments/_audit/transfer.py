@@ -92,6 +92,14 @@ def _disagreement(these: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.array([np.mean(predictions != others) for predictions in these])
 
 
+def _may_be_probabilities(record: Record) -> bool:
+    """Whether it has one score a row, in [0, 1]. A record's output is divided by the root of its rows."""
+    scores = np.array(record["output"])
+    return len(scores) == len(record["predictions"]) and all(
+        (scores >= 0) & (scores <= 1 / math.sqrt(len(scores)))
+    )
+
+
 def _keyed(**estimates: Estimate) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name, (value, interval) in estimates.items():
@@ -135,7 +143,10 @@ class Transfer:
 
     def findings(self) -> list[str]:
         sizes = "From {train_size:,} to {target_size:,} tokens".format_map(self._settings)
-        if self.verdict == UNKNOWN:
+        if self.verdict == UNKNOWN and not (self._train and self._target):
+            missing = "target" if self._train else "training"
+            findings = [f"{sizes}, nothing is known: no sample of the {missing} size has finished."]
+        elif self.verdict == UNKNOWN:
             findings = [f"{sizes}, these runs do not show whether the model transfers; try more runs."]
         else:
             findings = [f"{sizes}, the model {self.verdict}."]
@@ -154,6 +165,20 @@ class Transfer:
                 "No submodule's output clearly shifts by more than its scatter: look at the model's forward."
             )
         return findings
+
+    def warnings(self) -> list[str]:
+        records, warnings = self._train + self._target, []
+        if repeating := [record for record in records if "domain_size" in record]:
+            warnings.append(
+                "samples of {n:,} tokens repeat the domain's {domain_size:,}, so they show nothing denser than "
+                "that; pass a larger domain, or a mesh".format_map(repeating[-1])
+            )
+        if isinstance(self._comparison, PredictionShift) and all(map(_may_be_probabilities, records)):
+            warnings.append(
+                "a single score predicts by its sign, and all of these lie in [0, 1]; if they are probabilities, "
+                "no prediction can change, so audit the logit"
+            )
+        return warnings
 
     def draw(self, axes: "Axes") -> None:
         axes.set_title("{train_size:,} to {target_size:,} tokens".format_map(self._settings))

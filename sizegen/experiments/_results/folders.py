@@ -138,15 +138,16 @@ def _parse(path: Path) -> tuple[list[Record], bytes]:
         # Folders that were joined may share cells, and each counts once.
         key = cell_key(cell)
         lines.setdefault(key, number)
-        if _measured(records.setdefault(key, record)) != _measured(record):
+        if not _agree(records.setdefault(key, record), record):
             raise FolderError(
                 f"{place}: {describe_cell(cell)} has other results on line {lines[key]}; delete one"
             )
     return list(records.values()), content
 
 
-def _measured(record: Record) -> Record:
-    return {name: value for name, value in record.items() if name not in _PROVENANCE}
+def _agree(first: Record, second: Record) -> bool:
+    """A later release may measure more."""
+    return all(first[name] == second[name] for name in first.keys() & second.keys() - {*_PROVENANCE})
 
 
 def _decode(line: bytes) -> Record | None:

@@ -50,8 +50,8 @@ def require_rate(name: str, value: float) -> None:
 
 
 def require_pool(pool: str | None) -> None:
-    if pool is not None and pool != "mean":
-        raise ValueError(f"pool must be None or 'mean', not {pool!r}")
+    if pool is not None and pool != "mean" and pool != "sum":
+        raise ValueError(f"pool must be None, 'mean' or 'sum', not {pool!r}")
 
 
 def require_mask(name: str, value: Tensor, layout: str) -> None:

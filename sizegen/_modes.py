@@ -26,6 +26,13 @@ def is_observed(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def may_be_differentiated(tensor: torch.Tensor) -> bool:
+    """Under a transform or in forward mode, `requires_grad` does not tell."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def autocasts(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
 

@@ -15,9 +15,9 @@ A tile's tokens are consecutive only if `V.ordered` is false.
 Optional are `prepare`, which runs once a program and whose plain tuple the others get as `prepared`;
 `zero_sums` and `store_sums`, for a term that uses `sums`; `MOST_COLUMNS`, a limit on per-token operands;
 `SUMS_BY_TILE`, for per-head buffers with one entry a tile; `SUMS_BY_PASS`, for ones with one entry in all,
-where no two pairs read the same column; `SUMS_PER_PARAMETER` and `total`, where several
-sums are combined into each per-head gradient; `needs_natural_unit`, if its values could overflow in base 2; and
-`LOAD`, its demand for registers.
+where no two pairs read the same column; `SUMS_PER_PARAMETER` and `total`, where several sums are combined into
+each per-head gradient (a call with `lse` takes the first alone); `needs_natural_unit`, if its values could
+overflow in base 2; and `LOAD`, its demand for registers.
 
 Every kernel must get the same bits from `add`. So where a product meets a sum, write `tl.fma`: the compiler may
 fuse them in one kernel and not in another, and beside a logit of 1e10 the difference would overflow `exp`.

@@ -9,13 +9,16 @@ from sizegen._attention.backends import (
     why_unavailable,
 )
 from sizegen._attention.cache import set_cache_budget
-from sizegen._attention.checked import masses, segments
+from sizegen._attention.checked import segments
+from sizegen._attention.masses import Masses
+from sizegen._attention.pooling import of_rows as pool_rows
 from sizegen._attention.public import attention
 
 __all__ = [
     "BACKENDS",
+    "Masses",
     "attention",
-    "masses",
+    "pool_rows",
     "require_backend",
     "resolve_backend",
     "segments",

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sizegen._attention import backends, checked
+from sizegen._attention.masses import Masses
 from sizegen._attention.unfused import BroadcastMask, Unfused, UsersBias
-from sizegen._bias import Bias, Dense, Encoding, Layout, Term, flatten_batch, summands
+from sizegen._bias import Bias, Dense, Encoding, Layout, OfGraph, Term, flatten_batch, summands
 from sizegen._checks import require_broadcast, require_device, require_mask, require_tensor
 from sizegen._modes import autocasts
 from sizegen.rpe import Window
@@ -118,6 +119,8 @@ def logit_summands(
     layout: Layout,
     real: tuple[Tensor | None, Tensor] | None,
     segments: Tensor | None,
+    row_segments: Tensor | None,
+    implied: list[Bias],
     backend: str,
 ) -> tuple[list[Term], list[Unfused]]:
     """Those that the back end computes itself, and the others. `real` flags the queries and keys that have mass."""
@@ -128,13 +131,13 @@ def logit_summands(
     dtype = layout.dtype
     terms: list[Term] = []
     unfused: list[Unfused] = []
-    for part in [] if bias is None else summands(bias):
+    for part in ([] if bias is None else summands(bias)) + implied:
         if not isinstance(part, Encoding) or not part._keeps_formula():
             unfused.append(UsersBias(part, layout))
             continue
         term = part._term(layout)
         term = (term if real is None else term.cleared(*real)).cast(
-            dtype, None if real is None else real[1], segments
+            dtype, None if real is None else real[1], segments, row_segments
         )
         (terms if backends.fuses(backend, term) else unfused).append(term)
     if mask is not None and _would_expand(mask, layout.batch, dtype):
@@ -151,32 +154,46 @@ def _would_expand(mask: Tensor, batch: tuple[int, ...], dtype: torch.dtype) -> b
     return not (len(batch) <= 1 or shared or (mask.shape[:-3] == batch and mask.is_contiguous()))
 
 
-def segments(ptr: Tensor, query: Tensor, layout: Layout) -> Tensor:
-    require_tensor("ptr", ptr, "(G + 1,)", 1, 1)
-    require_device("ptr", ptr, query)
-    if ptr.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"ptr must be int32 or int64, not {ptr.dtype}")
-    if ptr.shape[0] == 0:
-        raise ValueError("ptr must have shape (G + 1,), so it cannot be empty")
+def segments(
+    ptr: Tensor | None, key_ptr: Tensor | None, bias: Bias | None, query: Tensor, layout: Layout
+) -> tuple[Tensor | None, Tensor | None]:
+    """`Call.segments` and `Call.row_segments`."""
+    if ptr is None:
+        if key_ptr is not None:
+            raise ValueError("key_ptr needs ptr, which gives the queries' segments")
+        return None, None
+    _require_bounds("ptr", ptr, query)
     if len(layout.batch) > 0:
         raise ValueError(f"with ptr, query must have shape (H, total, E), not {tuple(query.shape)}")
-    if layout.queries != layout.keys:
-        raise ValueError(
-            f"with ptr, query and key must be equally long, not {layout.queries} and {layout.keys}"
-        )
-    return checked.segments(ptr, layout.keys)
+    if key_ptr is None:
+        if layout.queries != layout.keys:
+            raise ValueError(
+                f"with ptr, query and key must be equally long, not {layout.queries} and {layout.keys}; "
+                "key_ptr gives the keys segments of their own"
+            )
+        return checked.segments(ptr, layout.keys), None
+    _require_bounds("key_ptr", key_ptr, query)
+    if key_ptr.shape[0] != ptr.shape[0]:
+        raise ValueError(f"key_ptr has {key_ptr.shape[0] - 1} segments, but ptr has {ptr.shape[0] - 1}")
+    of_graph = bias is not None and any(isinstance(part, OfGraph) for part in summands(bias))
+    of_rows = checked.segments(ptr, layout.queries)
+    of_keys = checked.key_segments(key_ptr, layout.keys, of_rows, of_graph, layout.causal)
+    return of_keys, None if of_graph else of_rows
 
 
-def masses(
-    weights: Tensor, bounds: Tensor | None, query: Tensor, layout: Layout
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The relative masses, their logarithms, and their sum in each sequence or segment."""
-    require_tensor("weights", weights, "(n,) or (*batch, n)", 1)
-    require_device("weights", weights, query)
-    if weights.requires_grad:
-        raise ValueError("weights cannot require a gradient; detach them")
+def _require_bounds(name: str, bounds: Tensor, query: Tensor) -> None:
+    require_tensor(name, bounds, "(G + 1,)", 1, 1)
+    require_device(name, bounds, query)
+    if bounds.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {bounds.dtype}")
+    if bounds.shape[0] == 0:
+        raise ValueError(f"{name} must have shape (G + 1,), so it cannot be empty")
+
+
+def masses(name: str, weights: Tensor, segments: Tensor | None, layout: Layout) -> Masses:
+    require_tensor(name, weights, "(n,) or (*batch, n)", 1)
+    require_device(name, weights, layout)
     if weights.shape[-1] != layout.keys:
-        raise ValueError(f"weights has {weights.shape[-1]} masses, but there are {layout.keys} keys")
-    require_broadcast("weights", weights.shape, (*layout.batch, layout.keys), "(*batch, n)")
-    wide = torch.float64 in (weights.dtype, query.dtype)
-    return checked.masses(weights.to(torch.float64 if wide else torch.float32), bounds)
+        raise ValueError(f"{name} has {weights.shape[-1]} masses, but there are {layout.keys} keys")
+    require_broadcast(name, weights.shape, (*layout.batch, layout.keys), "(*batch, n)")
+    return Masses.of(weights, segments, layout.dtype)

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sizegen._attention import backends, op, passes
-from sizegen._attention.call import Call
+from sizegen._attention.call import Call, Softmax
 from sizegen._attention.op import Arguments
 from sizegen._modes import is_observed
 
-_FIRST_TENSOR = 5  # where `Arguments.tensors` starts in `_spread`'s result
+_FIRST_TENSOR = 6  # where `Arguments.tensors` starts in `_spread`'s result
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Opaque:
 
 
 def _spread(flat: Sequence[Any]) -> tuple[Any, ...]:
-    """`Arguments` as a `Function` needs them: the settings, the four optional tensors, and each of the others."""
+    """`Arguments` as a `Function` needs them: the settings, the five optional tensors, and each of the others."""
     return _Opaque(flat[_FIRST_TENSOR:]), *flat[1:_FIRST_TENSOR], *flat[0]
 
 
@@ -40,15 +40,15 @@ def _gathered(inputs: Sequence[Any]) -> Arguments:
 
 
 def attend(call: Call, backend: str) -> Tensor:
-    """The call's result, which is float32 if it is pooled or trains a term; differentiable."""
+    """The call's result, which is float32 if it is pooled, has `lse` or trains a term; differentiable."""
     if torch.compiler.is_compiling():
-        output, _, pooled = op.attend(*Arguments.of(call, backend))
+        output, _, result = op.attend(*Arguments.of(call, backend))
     elif _is_plain(call.tensors()):
         state, result = passes.forward(backends.load(backend), call)
-        return cast(Tensor, result) if state is None else state.output
+        return cast(Softmax, state).output if result is None else result
     else:
-        output, _, pooled = _eager_forward(*Arguments.of(call, backend))
-    return pooled if call.pool else output
+        output, _, result = _eager_forward(*Arguments.of(call, backend))
+    return result if call.pool or call.lse else output
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
@@ -92,9 +92,10 @@ def _have_tangents(tensors: Sequence[Tensor]) -> bool:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    rows, statistics, pooled = output
-    ctx.pool = Arguments(*inputs).pool
-    ctx.mark_non_differentiable(statistics, rows if ctx.pool else pooled)
+    rows, statistics, result = output
+    arguments = Arguments(*inputs)
+    ctx.has_result = arguments.pool or arguments.lse
+    ctx.mark_non_differentiable(statistics, rows if ctx.has_result else result)
     ctx.set_materialize_grads(False)
     ctx.settings, *tensors = _spread(inputs)
     ctx.save_for_backward(rows, statistics, *tensors)
@@ -102,7 +103,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor, Tensor]
 
 def _gradients(ctx: Any, wanted: Sequence[bool], of_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One for each of `Arguments.tensors`."""
-    upstream = of_outputs[2 if ctx.pool else 0]
+    upstream = of_outputs[2 if ctx.has_result else 0]
     if upstream is None or not any(wanted):
         return [None] * len(wanted)
     rows, statistics, *saved = ctx.saved_tensors

@@ -28,9 +28,9 @@ def width(call: Call, start: int, stop: int) -> int:
     """That of a per-pair operand for these rows."""
     if call.segments is None:
         return call.key.shape[2]
-    bounds = call.segments.numpy()
-    first, last = bounds.searchsorted([call.first_row + start, call.first_row + stop - 1], "right")
-    return int(np.diff(bounds[first - 1 : last + 1]).max(initial=0))
+    of_rows, of_keys = (bounds.numpy() for bounds in call.bounds())
+    first, last = of_rows.searchsorted([call.first_row + start, call.first_row + stop - 1], "right")
+    return int(np.diff(of_keys[first - 1 : last + 1]).max(initial=0))
 
 
 def row_blocks(
@@ -56,15 +56,16 @@ def row_blocks(
     return blocks
 
 
-def runs_of_segments(lengths: list[int], pairs: int) -> list[int]:
+def runs_of_segments(call: Call, pairs: int) -> list[int]:
     """Cuts for `Call.split`, such that a run, padded to its longest segment, has at most this many pairs.
 
     A segment that has more stands alone.
     """
-    cuts, rows, longest = [0], 0, 0
-    for index, length in enumerate(lengths):
-        if index > 0 and (rows + length) * max(longest, length) > pairs:
+    row_counts, key_counts = (bounds.diff().tolist() for bounds in call.bounds())
+    cuts, rows, longest = [0], 0, 1
+    for index, (own_rows, own_keys) in enumerate(zip(row_counts, key_counts, strict=True)):
+        if index > 0 and (rows + own_rows) * max(longest, own_keys) > pairs:
             cuts.append(index)
-            rows = longest = 0
-        rows, longest = rows + length, max(longest, length)
-    return [*cuts, len(lengths)]
+            rows, longest = 0, 1
+        rows, longest = rows + own_rows, max(longest, own_keys)
+    return [*cuts, len(row_counts)]

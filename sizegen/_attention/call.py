@@ -39,10 +39,13 @@ class Call(NamedTuple):
     )
     log_mass: Tensor | None = None  # (B|1, S), at most 0
     row_weight: Tensor | None = None  # (B|1, L), in [0, 1]: each row's weight in the pooled sum
-    # (G + 1,) int64 bounds over all S tokens, on the CPU; a segment may be empty. B is then 1, a row sees only
+    # (G + 1,) int64 bounds over all S keys, on the CPU; a segment may be empty. B is then 1, a row sees only
     # its own segment's keys, and the columns of per-pair operands count from that segment's start.
     segments: Tensor | None = None
     first_row: int = 0  # of this block of rows, in the whole call
+    row_segments: Tensor | None = None  # bounds over all rows, if those are not `segments`; then not `causal`
+    # The result is then at least float32, and has each row's log-sum-exp as one more column. It excludes `pool`.
+    lse: bool = False
     trained: tuple[Address, ...] = ()  # what gets a gradient; set inside the op
     # Set by `skipping`, and only to save time: the terms still hide whatever the kernels visit in vain.
     band: tuple[int, int] | None = None  # the least and the greatest j - i that is worth a visit
@@ -75,8 +78,13 @@ class Call(NamedTuple):
         least, greatest = self.band or (None, None)
         if self.causal:
             greatest = min(greatest or 0, 0)
-        bounds = None if self.segments is None else self.segments.numpy().tobytes()
-        return Shape(self.query.shape[2], self.key.shape[2], self.first_row, least, greatest, bounds)
+        bounds = [None if x is None else x.numpy().tobytes() for x in (self.segments, self.row_segments)]
+        return Shape(self.query.shape[2], self.key.shape[2], self.first_row, least, greatest, *bounds)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """Of a ragged call's segments: over all rows, and over the keys."""
+        assert self.segments is not None
+        return self.segments if self.row_segments is None else self.row_segments, self.segments
 
     def plan(self, side: Side, size: int, dtype: torch.dtype, aligned: bool = False) -> Plan:
         """With tiles of `size` queries; or, for a kernel that sums over queries, of keys."""
@@ -98,21 +106,27 @@ class Call(NamedTuple):
         """A call of its own for each run of segments, from segment `cuts[i]` up to `cuts[i + 1]`."""
         if self.segments is None or len(cuts) <= 2:
             return [self]
-        firsts = self.segments[cuts].tolist()
-        lengths = [last - first for first, last in itertools.pairwise(firsts)]
-        parts = {name: role.split(getattr(self, name), lengths) for name, role in FEATURES.items()}
-        for name in ("log_mass", "row_weight"):
+        row_bounds, key_bounds = self.bounds()
+        first_rows, first_keys = row_bounds[cuts].tolist(), key_bounds[cuts].tolist()
+        rows, keys = (
+            [last - first for first, last in itertools.pairwise(x)] for x in (first_rows, first_keys)
+        )
+        parts = {name: role.split(getattr(self, name), rows, keys) for name, role in FEATURES.items()}
+        for name, lengths in (("log_mass", keys), ("row_weight", rows)):
             if getattr(self, name) is not None:
                 parts[name] = getattr(self, name).split(lengths, 1)
-        terms = [term.kind._split(term, lengths) for term in self.terms]
+        terms = [term.kind._split(term, rows, keys) for term in self.terms]
         return [
             self._replace(
                 terms=tuple(own[index] for own in terms),
-                segments=self.segments[cuts[index] : cuts[index + 1] + 1] - first,
-                seed=None if self.seed is None else self.seed + first,
+                segments=key_bounds[begin : end + 1] - first_keys[index],
+                row_segments=None
+                if self.row_segments is None
+                else row_bounds[begin : end + 1] - first_rows[index],
+                seed=None if self.seed is None else self.seed + first_rows[index],
                 **{name: own[index] for name, own in parts.items()},  # type: ignore[arg-type]
             )
-            for index, first in enumerate(firsts[:-1])
+            for index, (begin, end) in enumerate(itertools.pairwise(cuts))
         ]
 
 
@@ -133,6 +147,11 @@ class Softmax(NamedTuple):
             return self
         return Softmax(self.output[:, :, start:stop], self.statistics[..., start:stop])
 
+    def lse(self, unit: float) -> Tensor:
+        """`(B, H, L)` float64: the natural log-sum-exp. `unit` is `Kernels.logit_unit`."""
+        largest, reciprocal = self.statistics.double()
+        return (largest / unit - reciprocal.log()).where(reciprocal != 0, -torch.inf)
+
 
 class Kernels(Protocol):
     """A fast back end: a module with these functions. They get no empty call, and only float32 masses.
@@ -151,7 +170,10 @@ class Kernels(Protocol):
         """Fill `state`, and add the pooled result into `pooled`, which is float32."""
 
     def backward(self, call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> None:
-        """`upstream` is the gradient of the call's result. `into` has a buffer for each of `call.trained`."""
+        """`upstream` is the gradient of the call's result. `into` has a buffer for each of `call.trained`.
+
+        With `call.lse`, its last column, times the attention weights, adds to the gradient of the logits.
+        """
 
     def logit_unit(self, call: Call) -> float:
         """What `forward` multiplies the largest logit by, in its statistics."""

@@ -28,7 +28,8 @@ def forward(call: Call, state: Softmax | None, pooled: Tensor | None) -> None:
 
 def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> None:
     arrays = {
-        "upstream": upstream,
+        "upstream": upstream[..., :-1] if call.lse else upstream,
+        "lse_upstream": upstream[..., -1:] if call.lse else None,
         **state._asdict(),
         **{f"{name}_gradient": into.get(name) for name in FEATURES},
     }

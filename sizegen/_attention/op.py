@@ -20,6 +20,7 @@ class Arguments(NamedTuple):
     log_mass: Tensor | None
     row_weight: Tensor | None
     segments: Tensor | None
+    row_segments: Tensor | None
     seed: Tensor | None
     trained: list[int]  # 0 or 1 for each of `tensors`; torch.jit.trace takes no list of bools
     kinds: str
@@ -30,6 +31,7 @@ class Arguments(NamedTuple):
     scale: float
     causal: bool
     pool: bool
+    lse: bool
     backend: str
 
     @classmethod
@@ -44,9 +46,19 @@ class Arguments(NamedTuple):
                     integers.append(number if number_type is int else int(number))
         trained = [int(torch.is_grad_enabled() and tensor.requires_grad) for tensor in tensors]
         kinds = " ".join([term.kind._name for term in call.terms])
-        optional = (call.log_mass, call.row_weight, call.segments, call.seed)
+        optional = (call.log_mass, call.row_weight, call.segments, call.row_segments, call.seed)
         return cls(
-            tensors, *optional, trained, kinds, integers, reals, call.scale, call.causal, call.pool, backend
+            tensors,
+            *optional,
+            trained,
+            kinds,
+            integers,
+            reals,
+            call.scale,
+            call.causal,
+            call.pool,
+            call.lse,
+            backend,
         )
 
     def call(self, trained: Sequence[int]) -> Call:
@@ -70,16 +82,27 @@ class Arguments(NamedTuple):
             self.log_mass,
             self.row_weight,
         )
-        call = Call(query, key, value, tuple(terms), *options, self.segments, self.integers[0])
+        call = Call(
+            query,
+            key,
+            value,
+            tuple(terms),
+            *options,
+            self.segments,
+            self.integers[0],
+            self.row_segments,
+            self.lse,
+        )
         return call._replace(trained=tuple(itertools.compress(call.addresses(), trained)))
 
 
 _SCHEMA = (
-    "Tensor[] tensors, Tensor? log_mass, Tensor? row_weight, Tensor? segments, Tensor? seed, int[] trained, "
-    "str kinds, SymInt[] integers, float[] reals, float scale, bool causal, bool pool, str backend"
+    "Tensor[] tensors, Tensor? log_mass, Tensor? row_weight, Tensor? segments, Tensor? row_segments, "
+    "Tensor? seed, int[] trained, str kinds, SymInt[] integers, float[] reals, float scale, bool causal, "
+    "bool pool, bool lse, str backend"
 )
 torch.library.define(
-    "sizegen::attend", f"({_SCHEMA}) -> (Tensor output, Tensor statistics, Tensor pooled)", tags=OP_TAGS
+    "sizegen::attend", f"({_SCHEMA}) -> (Tensor output, Tensor statistics, Tensor result)", tags=OP_TAGS
 )
 torch.library.define(
     "sizegen::attend_backward",
@@ -113,12 +136,12 @@ def _forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _as_tensors(*passes.forward(backends.load(arguments.backend), arguments.call(arguments.trained)))
 
 
-def _as_tensors(state: Softmax | None, pooled: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _as_tensors(state: Softmax | None, result: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """An op returns no None, so what is absent has shape (0,)."""
     if state is None:
-        assert pooled is not None
-        return pooled.new_empty(0), pooled.new_empty(0), pooled
-    return *state, state.statistics.new_empty(0) if pooled is None else pooled
+        assert result is not None
+        return result.new_empty(0), result.new_empty(0), result
+    return *state, state.statistics.new_empty(0) if result is None else result
 
 
 @torch.library.register_fake("sizegen::attend_backward")

@@ -1,5 +1,6 @@
 """The forward and backward passes of a whole call, block by block on one back end's kernels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,32 +9,44 @@ from sizegen._attention.call import Call, Gradients, Kernels, Softmax
 
 
 def allocate(call: Call) -> tuple[Softmax | None, Tensor | None]:
-    """The softmax state and the pooled result, as far as the call needs them."""
+    """The softmax state, if the call needs it; and the call's result, unless that is the state's output."""
     query, value_size = call.query, call.value.shape[3]
     batch, heads, rows, _ = query.shape
-    state = pooled = None
+    state = result = None
     if call.trained or not call.pool:
         dtype = torch.float32 if call.pool or call.trains_terms() else query.dtype
         output = query.new_empty((batch, heads, rows, value_size), dtype=dtype)
         state = Softmax(output, query.new_empty((2, batch, heads, rows), dtype=torch.float32))
     if call.pool:
         groups = batch if call.segments is None else call.segments.shape[0] - 1
-        pooled = query.new_zeros((groups, heads, value_size), dtype=torch.float32)
-    return state, pooled
+        result = query.new_zeros((groups, heads, value_size), dtype=torch.float32)
+    elif call.lse:
+        result = query.new_empty((batch, heads, rows, value_size + 1), dtype=torch.float32)
+    return state, result
 
 
 def forward(kernels: Kernels, call: Call) -> tuple[Softmax | None, Tensor | None]:
-    state, pooled = allocate(call)
+    state, result = allocate(call)
+    unit = 1.0
 
     def visit(block: Call, start: int, stop: int) -> None:
-        kernels.forward(skipping.planned(kernels, block), state and state.rows(start, stop), pooled)
+        nonlocal unit
+        own = state and state.rows(start, stop)
+        kernels.forward(skipping.planned(kernels, block), own, result if call.pool else None)
+        if call.lse:
+            unit = kernels.logit_unit(block)
 
-    if not _is_empty(call):
+    if not is_empty(call):
         panels.for_each_block(kernels, call, visit, ("queries",))
     elif state is not None:
         state.output.zero_()
         state.statistics.zero_()
-    return state, pooled
+    if call.lse:
+        assert state is not None and result is not None
+        result[..., :-1], result[..., -1] = state.output, state.lse(unit)
+        if call.row_weight is not None:
+            result[..., -1].masked_fill_(call.row_weight[:, None] == 0, -torch.inf)
+    return state, result
 
 
 def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> list[Tensor]:
@@ -44,6 +57,8 @@ def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> 
     if call.row_weight is not None and not call.pool:
         # Padding gives no gradient, even where a later layer sends it NaN.
         upstream = upstream.where(call.row_weight[:, None, :, None] > 0, 0)
+    if call.lse:  # nor does a row that sees no key: arithmetic on its -inf sends it NaN
+        upstream = upstream.where(state.statistics[1, ..., None] != 0, 0)
 
     def run(block: Call, start: int, stop: int) -> None:
         block = skipping.planned(kernels, block)
@@ -58,9 +73,10 @@ def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> 
         if scratch * (stop - start) <= budget or block.plans is not None:
             return run(block, start, stop)
         for begin, end in blocks.row_blocks(block, budget, per_row=scratch):
-            run(block.rows(begin, end), start + begin, start + end)
+            if not is_empty(part := block.rows(begin, end)):
+                run(part, start + begin, start + end)
 
-    if not _is_empty(call):
+    if not is_empty(call):
         panels.for_each_block(kernels, call, visit, kernels.SIDES)
     return [
         buffer if buffer.dtype == tensor.dtype else buffer.to(tensor.dtype)
@@ -68,5 +84,11 @@ def backward(kernels: Kernels, call: Call, state: Softmax, upstream: Tensor) -> 
     ]
 
 
-def _is_empty(call: Call) -> bool:
-    return call.query.numel() == 0 or call.value.numel() == 0
+def is_empty(call: Call) -> bool:
+    """Whether it has no pair."""
+    if call.query.numel() == 0 or call.value.numel() == 0:
+        return True
+    if call.row_segments is None:
+        return False
+    row_bounds, key_bounds = call.shape().bounds()
+    return not (np.diff(row_bounds) * np.diff(key_bounds)).any()

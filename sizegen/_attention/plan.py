@@ -72,6 +72,7 @@ class Shape(NamedTuple):
     least: int | None  # j - i
     greatest: int | None
     segments: bytes | None
+    row_segments: bytes | None
 
     def plan(self, side: Side, size: int, aligned: bool, dtype: torch.dtype, device: torch.device) -> Plan:
         """If it is `aligned`, visits start and end a whole number of tiles from their segment's start."""
@@ -86,7 +87,8 @@ class Shape(NamedTuple):
         if self.segments is None:
             return np.array([0, self.rows]), np.array([0, self.keys])
         keys = np.frombuffer(self.segments, np.int64)
-        return np.clip(keys - self.first_row, 0, self.rows), keys
+        rows = keys if self.row_segments is None else np.frombuffer(self.row_segments, np.int64)
+        return np.clip(rows - self.first_row, 0, self.rows), keys
 
 
 @functools.lru_cache(maxsize=32)  # every layer of a model asks for the same few

@@ -35,6 +35,9 @@ def _attend_segment(call: Call) -> Tensor:
     if call.row_weight is not None:
         weight = call.row_weight[:, None, :, None]
         output = output * weight if call.pool else output.masked_fill(weight == 0, 0)
+    if call.lse:
+        lse = logits.masked_fill(nothing_visible, 0).logsumexp(-1, keepdim=True)
+        return torch.cat([output, lse.masked_fill(nothing_visible, -math.inf)], -1)
     return output.sum(2) if call.pool else output
 
 

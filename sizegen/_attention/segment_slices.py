@@ -18,19 +18,18 @@ _FEWEST_SEGMENTS = 16
 
 
 class SegmentSlices(TorchFunctionMode):
-    def __init__(self, bounds: list[int]) -> None:
+    def __init__(self, row_bounds: list[int], key_bounds: list[int]) -> None:
         super().__init__()
-        self.tokens = bounds[-1]
-        self.lengths = [end - begin for begin, end in itertools.pairwise(bounds)]
-        self.segment_at = {begin: segment for segment, begin in enumerate(bounds[:-1])}
-        self.begin = 0
+        self.row_bounds, self.key_bounds = row_bounds, key_bounds
+        self.sides = [row_bounds] if row_bounds == key_bounds else [row_bounds, key_bounds]
+        self.segment = 0
         self.first_seen = WeakIdKeyDictionary()
-        self.parts: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
+        self.parts: dict[tuple[int, int, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
-    def within(self, begin: int) -> contextlib.AbstractContextManager[Any]:
-        """For code that reads the segment which starts at this token, and is not empty."""
-        self.begin = begin
-        worthwhile = torch.is_grad_enabled() and len(self.lengths) >= _FEWEST_SEGMENTS
+    def within(self, segment: int) -> contextlib.AbstractContextManager[Any]:
+        """For code that reads this segment."""
+        self.segment = segment
+        worthwhile = torch.is_grad_enabled() and len(self.row_bounds) > _FEWEST_SEGMENTS
         return self if worthwhile else contextlib.nullcontext()
 
     def __torch_function__(
@@ -39,13 +38,12 @@ class SegmentSlices(TorchFunctionMode):
         if function is Tensor.__getitem__ and arguments[0].requires_grad and torch.is_grad_enabled():
             tensor, index = arguments
             # A tensor that is made anew for each segment would be split each time.
-            if self.first_seen.setdefault(tensor, self.begin) != self.begin:
+            if self.first_seen.setdefault(tensor, self.segment) != self.segment:
                 arguments = self._in_part(tensor, index if isinstance(index, tuple) else (index,))
         return function(*arguments, **keywords or {})
 
     def _in_part(self, tensor: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
         """The same view, as an index into the segment's part of the tensor."""
-        segment = self.segment_at[self.begin]
         counted = [type(entry) in (slice, int) for entry in index]
         if not all(
             counts or entry is None or entry is ... for counts, entry in zip(counted, index, strict=True)
@@ -54,10 +52,18 @@ class SegmentSlices(TorchFunctionMode):
         for place, entry in enumerate(index):
             if type(entry) is slice and type(entry.start) is type(entry.stop) is int:
                 axis = -sum(counted[place:]) if ... in index[:place] else sum(counted[:place])
-                start, stop = entry.start - self.begin, entry.stop - self.begin
-                if tensor.shape[axis] == self.tokens and 0 <= start <= stop <= self.lengths[segment]:
-                    if (id(tensor), axis) not in self.parts:
-                        self.parts[id(tensor), axis] = tensor, tensor.split(self.lengths, axis)
-                    local = (*index[:place], slice(start, stop, entry.step), *index[place + 1 :])
-                    return self.parts[id(tensor), axis][1][segment], local
+                for bounds in self.sides:
+                    begin, end = bounds[self.segment : self.segment + 2]
+                    if tensor.shape[axis] == bounds[-1] and begin <= entry.start <= entry.stop <= end:
+                        local = slice(entry.start - begin, entry.stop - begin, entry.step)
+                        return self._part(tensor, axis, bounds), (*index[:place], local, *index[place + 1 :])
         return tensor, index
+
+    def _part(self, tensor: Tensor, axis: int, bounds: list[int]) -> Tensor:
+        key = (id(tensor), axis, id(bounds))
+        if key not in self.parts:
+            self.parts[key] = (
+                tensor,
+                tensor.split([end - begin for begin, end in itertools.pairwise(bounds)], axis),
+            )
+        return self.parts[key][1][self.segment]

@@ -4,7 +4,6 @@ Autograd then finds every tensor that the biases read, and no L x S array is kep
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -40,12 +39,11 @@ def attend(call: Call, unfused: Sequence[Unfused], backend: str) -> Tensor:
 
 def _attend_by_runs(call: Call, unfused: Sequence[Unfused], attend_block: _Attend) -> Tensor:
     """Each run of segments is a call of its own, so that no block pays for the tokens of the others."""
-    assert call.segments is not None
-    bounds = call.segments.tolist()
-    cuts = blocks.runs_of_segments(call.segments.diff().tolist(), blocks.pair_budget(call))
-    slices = SegmentSlices(bounds)
+    row_bounds, key_bounds = (bounds.tolist() for bounds in call.bounds())
+    cuts = blocks.runs_of_segments(call, blocks.pair_budget(call))
+    slices = SegmentSlices(row_bounds, key_bounds)
     results = [
-        _attend_by_rows(run, unfused, attend_block, slices, bounds[cut], alone=len(cuts) == 2)
+        _attend_by_rows(run, unfused, attend_block, slices, cut, alone=len(cuts) == 2)
         for run, cut in zip(call.split(cuts), cuts, strict=False)
     ]
     return results[0] if len(results) == 1 else torch.cat(results, 0 if call.pool else 2)
@@ -59,7 +57,7 @@ def _attend_by_rows(
     first: int = 0,
     alone: bool = True,
 ) -> Tensor:
-    if call.query.numel() == 0:
+    if call.query.numel() == 0 or call.key.numel() == 0:
         return attend_block(call)
     spans = blocks.row_blocks(call, blocks.pair_budget(call), per_pair=1)
     if alone and len(spans) == 1:
@@ -85,7 +83,7 @@ def _attend_rows(
     stop: int,
     witness: recompute.Witness | None,
 ) -> Tensor:
-    """`first` is the call's first token among all those that `unfused` covers."""
+    """`first` is the call's first segment among all those that `unfused` covers."""
     values: list[Tensor] = []
     flags: list[Tensor] = []
     for summand in unfused:
@@ -109,13 +107,21 @@ def _ragged_panel(
 ) -> Tensor:
     """Each row against its own segment, padded on the right."""
     assert call.segments is not None
-    pieces = []
-    for begin, end in itertools.pairwise(call.segments.tolist()):
-        rows = slice(first + max(start, begin), first + min(stop, end))
-        if rows.start < rows.stop:
-            with slices.within(first + begin):
-                piece = summand.block(rows, slice(first + begin, first + end))
-            pieces.append(piece.expand(-1, -1, rows.stop - rows.start, end - begin))
+    pieces, top = [], slices.row_bounds[first]
+    for segment in range(first, first + len(call.segments) - 1):
+        begin, end = slices.row_bounds[segment : segment + 2]
+        rows, cols = (
+            slice(max(top + start, begin), min(top + stop, end)),
+            slice(*slices.key_bounds[segment : segment + 2]),
+        )
+        if rows.start >= rows.stop:
+            continue
+        if cols.start == cols.stop:  # never read; a bool takes the other pieces' dtype
+            pieces.append(call.query.new_zeros((1, 1, rows.stop - rows.start, 1), dtype=torch.bool))
+            continue
+        with slices.within(segment):
+            piece = summand.block(rows, cols)
+        pieces.append(piece.expand(-1, -1, rows.stop - rows.start, cols.stop - cols.start))
     heads, width = max(piece.shape[1] for piece in pieces), max(piece.shape[3] for piece in pieces)
     padded = [torch.nn.functional.pad(piece, (0, width - piece.shape[3])) for piece in pieces]
     return torch.cat([piece.expand(-1, heads, -1, -1) for piece in padded], 2)

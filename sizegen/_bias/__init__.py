@@ -20,6 +20,7 @@ from sizegen._bias.positions import (
     offsets_of,
     position_of,
     require_position,
+    shifted_in_runs,
     warn_if_causal_ignores_start,
 )
 from sizegen._bias.roles import Layout, Role, flatten_batch, per_head, per_key, per_pair, per_query, whole
@@ -61,6 +62,7 @@ __all__ = [
     "position_of",
     "require_integers",
     "require_position",
+    "shifted_in_runs",
     "sorted_edges",
     "span_of",
     "summands",

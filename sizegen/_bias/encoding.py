@@ -88,9 +88,9 @@ class Encoding(Bias):
         return None
 
     @classmethod
-    def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:
-        """One term for each run of this many tokens, which no segment crosses."""
-        parts = [cls._roles[name].split(tensor, lengths) for name, tensor in term.operands.items()]
+    def _split(cls, term: Term, rows: list[int], keys: list[int]) -> Sequence[Term]:
+        """One term for each run of this many rows and keys, which no segment crosses."""
+        parts = [cls._roles[name].split(tensor, rows, keys) for name, tensor in term.operands.items()]
         return [
             term._replace(operands=dict(zip(term.operands, own, strict=True)))
             for own in zip(*parts, strict=True)

@@ -46,13 +46,13 @@ class OfGraph(Encoding):
             )
 
     @classmethod
-    def _split(cls, term: Term, lengths: list[int]) -> Sequence[Term]:
-        adjacency, bounds = adjacency_of(term.operands), [0, *itertools.accumulate(lengths)]
+    def _split(cls, term: Term, rows: list[int], keys: list[int]) -> Sequence[Term]:
+        adjacency, bounds = adjacency_of(term.operands), [0, *itertools.accumulate(keys)]
         check_segments(adjacency, torch.tensor(bounds, device="cpu"))
         graphs = (_between(adjacency, *span) for span in itertools.pairwise(bounds))
         return [
             part._replace(operands=part.operands | dict(zip(GRAPH_ROLES, graph, strict=True)))
-            for part, graph in zip(super()._split(term, lengths), graphs, strict=True)
+            for part, graph in zip(super()._split(term, rows, keys), graphs, strict=True)
         ]
 
 

@@ -22,7 +22,9 @@ def validate_points(points: Tensor, key_points: Tensor) -> None:
         )
 
 
-def near_the_origin(clouds: list[Tensor], real_keys: Tensor | None, segments: Tensor | None) -> list[Tensor]:
+def near_the_origin(
+    clouds: list[Tensor], real_keys: Tensor | None, segments: Tensor | None, row_segments: Tensor | None
+) -> list[Tensor]:
     """The queries' and the keys' points, `(..., n, c)`, in float64, and moved alike in each sequence or segment.
 
     Two float32 numbers hold 48 bits of a coordinate, and timestamps have more. So an axis along which the real keys
@@ -37,14 +39,23 @@ def near_the_origin(clouds: list[Tensor], real_keys: Tensor | None, segments: Te
     if segments is None:
         least = ends.amin(-3, keepdim=True)
     else:
-        segment = torch.repeat_interleave(segments.diff(), output_size=keys.shape[2]).to(keys.device)
-        index = segment[:, None, None].expand_as(ends)
+        index = _segment_of_each(keys, segments)[:, None, None].expand_as(ends)
         start = ends.new_full((1, 1, segments.shape[0], *ends.shape[3:]), torch.inf)
-        least = start.scatter_reduce(2, index, ends, "amin")[:, :, segment]
+        least = start.scatter_reduce(2, index, ends, "amin")
     low, high = least[..., 0], -least[..., 1]
     close = (low <= high) & (high - low <= torch.minimum(low.abs(), high.abs())) & (low.abs() != 2.0**63)
     origin = low.where(close, 0).to(dtype)
-    return [(cloud - origin).double() for cloud in clouds]
+    if segments is None:
+        return [(cloud - origin).double() for cloud in clouds]
+    bounds = [segments if row_segments is None else row_segments] * (len(clouds) - 1) + [segments]
+    return [
+        (cloud - origin[:, :, _segment_of_each(cloud, own)]).double()
+        for cloud, own in zip(clouds, bounds, strict=True)
+    ]
+
+
+def _segment_of_each(cloud: Tensor, segments: Tensor) -> Tensor:
+    return torch.repeat_interleave(segments.diff(), output_size=cloud.shape[2]).to(cloud.device)
 
 
 def distances(points: Tensor, key_points: Tensor, dtype: torch.dtype) -> Tensor:

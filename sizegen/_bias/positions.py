@@ -1,5 +1,7 @@
 """What the encodings of positions in a sequence share."""
 
+import itertools
+import operator
 import warnings
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from sizegen._bias.base import span_of
 from sizegen._bias.roles import Layout
+from sizegen._bias.term import Term
 
 FARTHEST = 2**50  # no two tokens are this far apart, and a sum of a few such numbers is exact in float64
 
@@ -31,6 +34,15 @@ def offsets_of(rows: slice, cols: slice, device: torch.device) -> Tensor:
         torch.arange(*span_of(name, span), device=device) for name, span in (("rows", rows), ("cols", cols))
     )
     return j - i[:, None]
+
+
+def shifted_in_runs(term: Term, names: tuple[str, ...], rows: list[int], keys: list[int]) -> list[Term]:
+    """`Encoding._split` for a term of j - i alone, in which these numbers are measured as j - i is."""
+    shifts = itertools.accumulate(map(operator.sub, rows[:-1], keys[:-1]), initial=0)
+    return [
+        term._replace(numbers=term.numbers | {name: term.numbers[name] + shift for name in names})
+        for shift in shifts
+    ]
 
 
 def warn_if_causal_ignores_start(owner: str, query_start: int, layout: Layout) -> None:

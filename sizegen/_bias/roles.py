@@ -84,12 +84,16 @@ class Role(NamedTuple):
             return tensor[..., keys]
         return tensor[..., keys, :] if self.per == "key" else tensor
 
-    def split(self, tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    def split(self, tensor: Tensor, rows: list[int], keys: list[int]) -> Sequence[Tensor]:
         """One part for each run of segments. Unlike slices, these cost the backward pass one copy in all."""
         if self.per in ("head", "whole"):
-            return [tensor] * len(lengths)
-        parts = tensor.split(lengths, -2)
-        return [part[..., : part.shape[-2]] for part in parts] if self.per == "pair" else parts
+            return [tensor] * len(rows)
+        parts = tensor.split(keys if self.per == "key" else rows, -2)
+        return (
+            [part[..., :width] for part, width in zip(parts, keys, strict=True)]
+            if self.per == "pair"
+            else parts
+        )
 
     def cleared(self, tensor: Tensor, real_queries: Tensor | None, real_keys: Tensor) -> Tensor:
         """Zeros for the tokens that these `(B|1, 1, n, 1)` flags omit: even a hidden NaN spoils a product."""

@@ -38,7 +38,11 @@ class Term(NamedTuple):
         return Term(self.kind, operands, self.numbers)
 
     def cast(
-        self, dtype: torch.dtype, real_keys: Tensor | None = None, segments: Tensor | None = None
+        self,
+        dtype: torch.dtype,
+        real_keys: Tensor | None = None,
+        segments: Tensor | None = None,
+        row_segments: Tensor | None = None,
     ) -> "Term":
         """Operands in `dtype`, except that no coordinate is rounded and no operand of pairs is widened."""
         operands, coordinates, exact = dict(self.operands), [], True
@@ -51,7 +55,9 @@ class Term(NamedTuple):
                 continue
             operands[name] = operands[name].to(dtype)
         if not exact:
-            wide = near_the_origin([self.operands[name] for name in coordinates], real_keys, segments)
+            wide = near_the_origin(
+                [self.operands[name] for name in coordinates], real_keys, segments, row_segments
+            )
             operands.update(zip(coordinates, wide, strict=True))
         return Term(self.kind, operands, self.numbers)
 

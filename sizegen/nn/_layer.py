@@ -94,7 +94,7 @@ class _Layer(nn.Module):
     def forward(self, state: Tensor, context: Context, pool: str | None = None) -> Tensor:
         update = self.attention(self._normed(state), context, pool)
         if self._residual:
-            update = update + (_tokens.mean(state, context.weights, context.ptr) if pool else state)
+            update = update + (_tokens.pooled(state, pool, context.weights, context.ptr) if pool else state)
         output = self.mlp(self._normed(update))
         return update + output if self._residual and not self._last else output
 

@@ -47,6 +47,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         bias: Bias | None = None,
         weights: Tensor | None = None,
         ptr: Tensor | None = None,
+        key_ptr: Tensor | None = None,
+        key_weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the attention weights if `need_weights`. As in torch's module, True in a mask hides.
 
@@ -62,9 +64,11 @@ class MultiheadAttention(nn.MultiheadAttention):
             bias: An encoding from `sizegen.rpe`. Its per-token tensors are batch-first, whatever `batch_first` is.
             weights: Token masses, `(S,)` or `(N, S)`. Where L = S, a token of mass 0 outputs zero.
             ptr: The bounds of a ragged batch, whose inputs are `(total, embed_dim)`.
+            key_ptr: With `ptr`, the keys' own bounds, for ragged cross attention.
+            key_weights: In place of `weights`, masses of the keys alone.
         """
         if isinstance(query, Tensor) and query.is_nested:
-            others = (key_padding_mask, attn_mask, weights, ptr)
+            others = (key_padding_mask, attn_mask, weights, ptr, key_ptr, key_weights)
             if not (query is key is value) or need_weights or any(other is not None for other in others):
                 raise ValueError("a nested tensor can only attend to itself, with no mask, weights or ptr")
             return self._attend_nested(query, is_causal, bias), None
@@ -74,18 +78,19 @@ class MultiheadAttention(nn.MultiheadAttention):
                 "with ptr, inputs must have shape (total, embed_dim), and there is no padding mask"
             )
 
-        inputs = [query] if query is key and key is value else [query, key, value]
+        inputs = [query] if query is key is value and key_weights is None else [query, key, value]
         swap = query.dim() == 3 and not self.batch_first
         inputs = [tokens.transpose(0, 1) if swap else tokens for tokens in inputs]
         rows, cols = inputs[0].shape[-2], inputs[-1].shape[-2]
         query_weights = weights if weights is not None and rows == cols else None
-        masses = (query_weights, weights, weights)
+        of_keys = weights if key_weights is None else key_weights
+        masses = (query_weights, of_keys, of_keys)
         query, key, value = self._project(
             [without_padding(*pair) for pair in zip(inputs, masses, strict=False)]
         )
         mask = _masks.merged(attn_mask, key_padding_mask, (*query.shape[:-1], cols))
         if self.bias_k is not None or self.add_zero_attn:
-            if bias is not None or weights is not None or ptr is not None:
+            if bias is not None or of_keys is not None or ptr is not None:
                 raise ValueError(
                     "the keys of add_bias_kv and add_zero_attn have no place in a bias, weights or ptr"
                 )
@@ -107,6 +112,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             bias=bias,
             weights=weights,
             ptr=ptr,
+            key_ptr=key_ptr,
+            key_weights=key_weights,
             backend=self.backend,
         )
         shares = None

@@ -25,22 +25,10 @@ def without_padding(tokens: Tensor, weights: Tensor | None) -> Tensor:
     return tokens.where(weights[..., None] > 0, 0)
 
 
-def mean(tokens: Tensor, weights: Tensor | None, ptr: Tensor | None) -> Tensor:
-    """The mean that the op's `pool` takes, for arguments that it has already checked."""
-    count, dtype = tokens.shape[-2], torch.promote_types(tokens.dtype, torch.float32)
-    summands = tokens.to(dtype)
+def pooled(tokens: Tensor, pool: str, weights: Tensor | None, ptr: Tensor | None) -> Tensor:
+    """The mean or the sum that the op's `pool` takes, for arguments that it has already checked."""
+    masses = None
     if weights is not None:
-        wide = weights.to(torch.promote_types(weights.dtype, dtype))
-        masses, _, total = _attention.masses(wide, None if ptr is None else _attention.segments(ptr, count))
-        summands = summands * masses.to(dtype)[..., None]
-    elif ptr is not None:
-        total = ptr.diff()
-    else:
-        return (summands.sum(-2) / max(count, 1)).to(tokens.dtype)
-
-    if ptr is None:
-        sums = summands.sum(-2)
-    else:
-        segment = torch.repeat_interleave(ptr.diff(), output_size=count)
-        sums = summands.new_zeros(ptr.shape[0] - 1, tokens.shape[-1]).index_add(0, segment, summands)
-    return (sums / total.clamp(min=1).to(dtype)[..., None]).to(tokens.dtype)
+        segments = None if ptr is None else _attention.segments(ptr, tokens.shape[-2])
+        masses = _attention.Masses.of(weights, segments, torch.promote_types(tokens.dtype, torch.float32))
+    return _attention.pool_rows(tokens.unsqueeze(-3), pool, masses, ptr).squeeze(-2).to(tokens.dtype)

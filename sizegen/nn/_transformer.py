@@ -18,7 +18,9 @@ class Transformer(nn.Module):
     """A linear embedding, then `depth` layers, each of attention with an RPE and a two-layer MLP.
 
     The last MLP is the readout. With `pool="mean"` it reads the mean over tokens, which the last attention
-    takes inside its kernel. The paper's model is `depth=1, num_heads=1, cap=1, norm=False, residual=False`.
+    takes inside its kernel. With `pool="sum"` it reads each token, and the results are added up, so that they
+    grow with the input as an energy does. The paper's model is
+    `depth=1, num_heads=1, cap=1, norm=False, residual=False`.
 
     Args:
         in_features: Of each token.
@@ -34,7 +36,7 @@ class Transformer(nn.Module):
         rank: A bound on the rank of the query, key, value and output projections.
         norm: Whether to normalise the input of each attention and MLP. There is no gain, which would undo the cap.
         residual: Whether each attention and MLP adds to the state, or replaces it.
-        pool: `"mean"` for one result a sequence or graph, None for one a token.
+        pool: `"mean"` or `"sum"` for one result a sequence or graph, None for one a token.
         backend: As in `sizegen.attention`. It is an attribute too, which may be set later.
     """
 
@@ -119,8 +121,13 @@ class Transformer(nn.Module):
         state = self.embedding(_tokens.without_padding(x, weights))
         context = Context(inputs, weights, ptr, self.backend)
         for index, layer in enumerate(self.layers, 1):
-            state = layer(state, context, self._pool if index == len(self.layers) else None)
-        return state if self._pool else _tokens.without_padding(state, weights)
+            state = layer(
+                state, context, "mean" if self._pool == "mean" and index == len(self.layers) else None
+            )
+        if self._pool == "mean":
+            return state
+        state = _tokens.without_padding(state, weights)
+        return state if self._pool is None else _tokens.pooled(state, self._pool, weights, ptr)
 
     def matrices(self) -> dict[str, Tensor]:
         """Each `(outputs, inputs)` matrix as it is applied, within the cap and the rank limit, by its module's name."""

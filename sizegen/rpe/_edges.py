@@ -86,9 +86,9 @@ class Edges(Encoding, name="edges"):
         return table.amax(1, keepdim=True)  # the last column is 0
 
     @classmethod
-    def _split(cls, term: Term, rows: list[int], keys: list[int] | None = None) -> Sequence[Term]:
+    def _split(cls, term: Term, rows: list[int], keys: list[int]) -> Sequence[Term]:
         table, pairs, starts = term.tensors()
-        bounds, key_bounds = ([0, *itertools.accumulate(lengths)] for lengths in (rows, keys or rows))
+        bounds, key_bounds = ([0, *itertools.accumulate(lengths)] for lengths in (rows, keys))
         counts = starts[bounds].diff().tolist()
         counts.append(len(pairs) - sum(counts))
         no_pair, parts = pairs.new_full((1,), NO_PAIR), []

@@ -14,6 +14,7 @@ from sizegen._bias import (
     per_head,
     position_of,
     require_position,
+    shifted_in_runs,
     table_bound,
     visible_columns,
     warn_if_causal_ignores_start,
@@ -59,6 +60,10 @@ class Offset(Encoding, name="offset"):
     @staticmethod
     def _bound(offsets: Interval, table: Tensor, query_start: int) -> Tensor:
         return table_bound(table, Interval(*(end + (table.shape[1] // 2 - query_start) for end in offsets)))
+
+    @classmethod
+    def _split(cls, term: Term, rows: list[int], keys: list[int]) -> list[Term]:
+        return shifted_in_runs(term, ("query_start",), rows, keys)
 
     @classmethod
     def _cutoff(cls, term: Term) -> Term | None:

@@ -14,6 +14,7 @@ from sizegen._bias import (
     offsets_of,
     position_of,
     require_position,
+    shifted_in_runs,
     warn_if_causal_ignores_start,
     whole,
 )
@@ -81,6 +82,10 @@ class Window(Encoding, name="window"):
     @staticmethod
     def _bound(offsets: Interval, like: Tensor, least: int, greatest: int) -> Tensor:
         return torch.where((offsets.high < least) | (offsets.low > greatest), -torch.inf, 0)
+
+    @classmethod
+    def _split(cls, term: Term, rows: list[int], keys: list[int]) -> list[Term]:
+        return shifted_in_runs(term, ("least", "greatest"), rows, keys)
 
     @classmethod
     def _cutoff(cls, term: Term) -> Term:

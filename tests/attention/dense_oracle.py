@@ -169,7 +169,27 @@ def custom(heads, rows, cols):
     return Encoding(tensors, Wave, lambda **t: Wave(**t).block(slice(None), slice(None)))
 
 
-def dense_attention(q, k, v, *, mask, bias, is_causal, scale, weights, ptr, pool, keep):
+def _members(ptr, tokens):
+    return (ptr[:-1, None] <= torch.arange(tokens)) & (torch.arange(tokens) < ptr[1:, None])
+
+
+def dense_attention(
+    q,
+    k,
+    v,
+    *,
+    mask,
+    bias,
+    is_causal,
+    scale,
+    weights,
+    ptr,
+    pool,
+    keep,
+    key_ptr=None,
+    key_weights=None,
+    return_lse=False,
+):
     """Products in the inputs' dtype and the softmax in at least float32, as a plain model would have them."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
@@ -184,19 +204,25 @@ def dense_attention(q, k, v, *, mask, bias, is_causal, scale, weights, ptr, pool
         logits = logits + mask
     members = torch.ones(1, rows, dtype=wide)
     if ptr is not None:
-        members = ((ptr[:-1, None] <= torch.arange(rows)) & (torch.arange(rows) < ptr[1:, None])).to(wide)
-        visible = visible & (members.T @ members > 0)
-    if weights is not None:
-        logits = logits + weights.to(wide).log()[..., None, None, :]
-        if rows == cols:
-            visible = visible & (weights > 0)[..., None, :, None]
-            members = members * weights.to(wide)[..., None, None, :]
-    shares = torch._safe_softmax(logits.masked_fill(~visible, -math.inf), -1)
-    output = (shares * keep).to(q.dtype) @ v
-    if pool is None:
+        members = _members(ptr, rows).to(wide)
+        visible = visible & (members.T @ _members(ptr if key_ptr is None else key_ptr, cols).to(wide) > 0)
+    if (masses := key_weights if weights is None else weights) is not None:
+        logits = logits + masses.to(wide).where(masses > 0, 1).log()[..., None, None, :]
+        visible = visible & (masses > 0)[..., None, None, :]
+    if weights is not None and rows == cols:
+        visible = visible & (weights > 0)[..., None, :, None]
+        members = members * weights.to(wide).where(weights > 0, 0)[..., None, None, :]
+    logits = logits.masked_fill(~visible, -math.inf)
+    output = (torch._safe_softmax(logits, -1) * keep).to(q.dtype) @ v
+    if pool is not None:
+        total = members.sum(-1, keepdim=True)
+        members = members if pool == "sum" else members / total.where(total > 0, 1)
+        output = (members @ output.to(wide)).to(q.dtype)
+        output = output.squeeze(-2) if ptr is None else output.transpose(0, 1)
+    if not return_lse:
         return output
-    pooled = ((members / members.sum(-1, keepdim=True)).nan_to_num() @ output.to(wide)).to(q.dtype)
-    return pooled.squeeze(-2) if ptr is None else pooled.transpose(0, 1)
+    empty = (logits == -math.inf).all(-1)
+    return output, logits.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
 
 
 def features(batch, heads, rows, cols, size=16, value_size=None, key_heads=None, dtype=torch.float32):
@@ -215,6 +241,8 @@ def check(
 
     Most results stay under twice that sum, and the worst reach a little over three times. Those are pooled gradients,
     where the kernels subtract two rounded dot products that torch sums in another order.
+
+    Masses get a gradient if `wanted` names them. With `return_lse`, the output is followed by the finite `lse`.
     """
     _devices[-1] = target.device
     options = {"is_causal": False, "scale": None, "pool": None, **options}
@@ -224,6 +252,19 @@ def check(
     for index, encoding in enumerate(encodings):
         inputs |= {f"{name}{index}": tensor for name, tensor in encoding.tensors.items()}
     wanted = list(inputs) if wanted is None else wanted
+    given = {"weights": weights, "ptr": ptr}
+    given |= {name: options.pop(name) for name in ("key_ptr", "key_weights") if name in options}
+    inputs |= {name: x for name, x in given.items() if name in wanted}
+
+    def of_tokens(tensors):
+        return {name: tensors.get(name, x) for name, x in given.items()}
+
+    def joined(result):
+        if not options.get("return_lse"):
+            return result
+        output, lse = result
+        assert lse.dtype == torch.promote_types(output.dtype, torch.float32)
+        return torch.cat([output.flatten(), lse.masked_fill(lse == -math.inf, 0).flatten().to(output.dtype)])
 
     def of_encodings(tensors, method):
         return [
@@ -232,17 +273,21 @@ def check(
 
     def oracle(t):
         bias, own_mask = sum(of_encodings(t, "dense")), t.get("mask", mask)
-        return dense_attention(
-            t["q"], t["k"], t["v"], mask=own_mask, bias=bias, weights=weights, ptr=ptr, keep=keep, **options
+        return joined(
+            dense_attention(
+                t["q"], t["k"], t["v"], mask=own_mask, bias=bias, keep=keep, **of_tokens(t), **options
+            )
         )
 
     def ours(t):
-        extra = {"attn_mask": t.get("mask", mask), "weights": weights, "ptr": ptr}
+        extra = {"attn_mask": t.get("mask", mask), **of_tokens(t)}
         extra = {name: x.to(target.device) for name, x in extra.items() if x is not None}
         bias = sum(of_encodings(t, "make")) if encodings else None
         attend = call or target.attention
-        return attend(
-            t["q"], t["k"], t["v"], bias=bias, enable_gqa=k.shape[-3] != q.shape[-3], **extra, **options
+        return joined(
+            attend(
+                t["q"], t["k"], t["v"], bias=bias, enable_gqa=k.shape[-3] != q.shape[-3], **extra, **options
+            )
         )
 
     with torch.no_grad():

@@ -8,6 +8,7 @@ import sizegen
 from sizegen import Graph, rpe
 
 ONE, POINTS = torch.ones(1), torch.zeros(5, 3)
+WHOLE = torch.tensor([0, 5])
 PATH = Graph(torch.tensor([[0, 1, 2, 3], [1, 2, 3, 4]]))
 
 
@@ -42,12 +43,26 @@ class Returns(rpe.Bias):
         ({"dropout_p": 1.5}, "dropout_p"),
         ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number: it gets no gradient"),
         ({"bias": sizegen.nn.Offset(2)}, "call the module"),
-        ({"pool": "sum"}, "pool must be"),
+        ({"pool": "max"}, "pool must be"),
         ({"weights": torch.ones(4)}, "weights has 4 masses"),
         ({"weights": torch.ones(3, 5)}, "weights.*does not broadcast"),
         ({"weights": -torch.ones(5)}, "weights must be finite and not negative"),
         ({"weights": torch.full((5,), torch.nan)}, "weights must be finite"),
-        ({"weights": torch.ones(5, requires_grad=True)}, "weights cannot require a gradient"),
+        ({"key_weights": torch.ones(4)}, "key_weights has 4 masses"),
+        ({"key_weights": torch.ones(5), "weights": torch.ones(5)}, "cannot be combined"),
+        ({"key_ptr": WHOLE}, "key_ptr needs ptr"),
+        ({"key_ptr": WHOLE, "ptr": WHOLE, "weights": torch.ones(5)}, "pass key_weights"),
+        ({"key_ptr": torch.tensor([0, 4]), "ptr": WHOLE}, "key_ptr must run from 0 to the 5 tokens"),
+        ({"key_ptr": torch.tensor([0, 2, 5]), "ptr": WHOLE}, "key_ptr has 2 segments, but ptr has 1"),
+        ({"key_ptr": WHOLE.float(), "ptr": WHOLE}, "key_ptr must be int32 or int64"),
+        (
+            {
+                "key_ptr": torch.tensor([0, 0, 5]),
+                "ptr": torch.tensor([0, 5, 5]),
+                "bias": rpe.ShortestPath(PATH, torch.ones(1, 4)),
+            },
+            "key_ptr must equal ptr",
+        ),
         ({"ptr": torch.tensor([0, 4])}, "ptr must run from 0 to the 5 tokens"),
         ({"ptr": torch.tensor([0, 4, 3, 5])}, r"ptr must not decrease.*ptr\[1\]"),
         ({"ptr": torch.tensor([0.0, 5.0])}, "ptr must be int32 or int64"),

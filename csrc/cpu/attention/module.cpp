@@ -131,6 +131,7 @@ class Call {
         {"statistics", &Problem::statistics},
         {"pooled", &Problem::pooled},
         {"upstream", &Problem::upstream},
+        {"lse_upstream", &Problem::lse_upstream},
         {"query_gradient", &Problem::query_gradient},
         {"key_gradient", &Problem::key_gradient},
         {"value_gradient", &Problem::value_gradient},

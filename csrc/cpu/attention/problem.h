@@ -104,6 +104,7 @@ struct Problem {
 
   Array upstream;
   bool upstream_is_pooled;
+  Array lse_upstream;  // (B, H, L, 1): the gradient of each row's log-sum-exp, if that has one
   Array query_gradient, key_gradient, value_gradient;
 };
 

@@ -10,7 +10,7 @@ namespace sizegen::attention::SIZEGEN_ISA {
 struct alignas(64) RowFactors {
   float shift[kTileRows];
   float scale[kTileRows];       // P = scale * exp(S - shift). It takes in a_i too.
-  float projection[kTileRows];  // G_i . O_i
+  float projection[kTileRows];  // G_i . O_i, less the gradient of the row's log-sum-exp
 };
 
 // A gradient for each row of the output.
@@ -24,6 +24,7 @@ class RowUpstream {
                            block.rows > kTileRows)),
         lanes_(workspace.scratch.floats(features_ * kTileRows)),
         gradients_(workspace.scratch.zeros(kTileCells)) {
+    if (problem.lse_upstream.data) lse_upstream_ = block_rows(problem.lse_upstream, block);
     if (!problem.value_gradient.data) return;
     value_sums_ = workspace.deferred.floats(block_keys(problem.value_gradient, block, block.key_head),
                                             padded_features_);
@@ -39,6 +40,8 @@ class RowUpstream {
       for (Index cell = lane; cell < features_ * kTileRows; cell += kTileRows)
         store(lanes_ + cell, hidden ? Floats{} : load(lanes_ + cell));
     }
+    alignas(64) float of_lse[kTileRows] = {};
+    if (lse_upstream_.data) read_lanes(lse_upstream_, tile, of_lse);
     // Summed in the order of multiply_features, so that dS is exactly 0 in a row that sees one key.
     for (int lane = 0; lane < tile.width; lane += kLanes) {
       Floats total = {};
@@ -49,7 +52,7 @@ class RowUpstream {
                     load(output_lanes + feature * kTileRows + lane), sum);
         total += sum;
       }
-      store(factors.projection + lane, total);
+      store(factors.projection + lane, total - load(of_lse + lane));
     }
     if (value_sums_)
       read_padded(transposed(matrix_of(lanes_, features_, tile.rows, kTileRows)), rows_,
@@ -81,6 +84,7 @@ class RowUpstream {
   const FloatRows values_;
   float* const lanes_;
   float* const gradients_;  // zeroed, since it is read even if no gradient passes through the logits
+  Matrix lse_upstream_ = {};
   float* rows_ = nullptr;
   float* value_sums_ = nullptr;
 };

@@ -67,8 +67,7 @@ def _floors(kernels: Kernels, search: Search, decaying: Tensor) -> Tensor:
         magnitudes.new_empty((2, *shape), dtype=torch.float32),
     )
     kernels.forward(pilot, state, None)
-    shift, reciprocal = state.statistics.double()
-    sums = (shift / kernels.logit_unit(pilot) - reciprocal.log()).where(reciprocal != 0, -torch.inf)
+    sums = state.lse(kernels.logit_unit(pilot))
     largest = magnitudes.amax(2, keepdim=True).repeat_interleave(shape[1] // magnitudes.shape[1], 1)
     shares = (
         state.output.float().clamp_(min=_SMALLEST_SUM).log_().sub_(largest.float().log()).amin(3).clamp(max=0)

@@ -28,8 +28,8 @@ class _Choice(NamedTuple):
         return self if self.pairs <= limits.MOST_KEPT * other.pairs else other
 
 
-def planned(kernels: Kernels, call: Call) -> Call:
-    """The call, with a band or with plans where those save time."""
+def planned(kernels: Kernels, call: Call, *, by_head: bool = True) -> Call:
+    """The call, with a band or with plans where those save time. Unless `by_head`, all heads share one plan."""
     if not call.terms or call.plans is not None:
         return call
     call = _with_band(call, call.terms)
@@ -51,7 +51,7 @@ def planned(kernels: Kernels, call: Call) -> Call:
         and choice.pairs > limits.FEW_KEYS * rows
         and limits.is_large(call, choice.pairs, limits.DECAY_FACTOR)
     ):
-        choice = _by_decay(kernels, call, terms, cutoffs, choice)
+        choice = _by_decay(kernels, call, terms, cutoffs, choice, by_head)
     return call._replace(plans=choice.plans)
 
 
@@ -95,7 +95,7 @@ def _by_cutoffs(
 
 
 def _by_decay(
-    kernels: Kernels, call: Call, terms: list[Term], cutoffs: list[Term], so_far: _Choice
+    kernels: Kernels, call: Call, terms: list[Term], cutoffs: list[Term], so_far: _Choice, by_head: bool
 ) -> _Choice:
     sample, margin = Sample.of(call), decay.usual_margin(call)
     leads = [term for term in terms if term.kind._decays]
@@ -106,6 +106,8 @@ def _by_decay(
         return so_far
     search = Search(kernels, call, terms, _best(sample, leads, bounds, margin), len(call.query))
     found = search.walk(decay.keeps(kernels, search, savings >= limits.LEAST_SAVING))
+    if not by_head:
+        found = found._replace(kept=found.kept.any(0, keepdim=True))
     return _choice(kernels, search, found).or_else(so_far)
 
 

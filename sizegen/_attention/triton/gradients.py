@@ -117,7 +117,9 @@ class _Partials:
         for gradient, partials, module in self.tables:
             sums = partials.sum((0, 2))
             if hasattr(module, "total"):
-                sums = module.total(sums.view(len(sums), gradient.shape[1], -1))
+                sums = sums.view(len(sums), gradient.shape[1], -1)
+                # The other sums correct the first, if each row's logit gradients add up to zero.
+                sums = sums[..., 0] if self.call.lse else module.total(sums)
             gradient += sums.sum_to_size(gradient.shape)
         for gradient, partials in self.pending:
             batch, heads, tokens, columns = gradient.shape
@@ -167,10 +169,13 @@ def _saved(job: Job, state: Softmax, upstream: Tensor) -> Saved:
         job = job._replace(call=job.call._replace(plans=None), variant=job.variant._replace(ordered=False))
     call, inputs, empty = job.call, job.inputs, state.statistics.new_empty
     batch, heads, rows, _ = call.query.shape
+    by_row, of_lse = empty(batch, heads, rows, 4), None
+    if call.lse:
+        upstream, of_lse = upstream[..., :-1], upstream[..., -1]
     upstream = upstream[:, :, None] if call.pool else upstream.to(call.query.dtype)
     saved = Saved(
         upstream=view(as_factor(upstream), aligned=True),
-        rows=view(empty(batch, heads, rows, 4)),
+        rows=view(by_row),
         along_value=view(empty(batch, heads, call.key.shape[2])) if call.pool else None,
     )
     tiling = Tiling(min(64, 4096 // job.variant.value_size), 16, 4, 1)  # a tile of float64 fits the registers
@@ -178,6 +183,8 @@ def _saved(job: Job, state: Softmax, upstream: Tensor) -> Saved:
     Launch(job, "queries", tiling, 1).run_by_tile(
         prepare_rows, state=views, row_weight=inputs.row_weight, saved=saved
     )
+    if of_lse is not None:
+        by_row[..., 2] -= of_lse
     if call.pool:
         Launch(job, "keys", tiling, 1).run_by_tile(
             prepare_keys, value=inputs.value, heads_per_key=inputs.heads_per_key, saved=saved

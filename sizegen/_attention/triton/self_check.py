@@ -135,6 +135,8 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
         row_weight=None if call.row_weight is None else masses,
         segments=None if call.segments is None else torch.tensor(bounds),
         first_row=0,
+        row_segments=None,
+        lse=False,
         band=None,
         plans=None,
     )

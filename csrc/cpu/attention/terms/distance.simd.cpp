@@ -7,7 +7,8 @@ namespace {
 
 // The weight's gradient is the sum of dS * distance. In exact arithmetic each row's dS sums to zero; what
 // rounding leaves of that sum, times a typical distance, would be most of the error. So the blocks report
-// these four sums, and the distances are centred at the end.
+// these four sums, and the distances are centred at the end. A gradient of the log-sum-exp makes that sum
+// more than rounding, and it is then reported as 0.
 enum DistanceSum { kGradientTimesDistance, kGradient, kMagnitudeTimesDistance, kMagnitude, kDistanceSums };
 
 double centred(const double* sums) {
@@ -46,6 +47,7 @@ class DistanceTerm final : public Term {
       : points_(context, inputs),
         weight_(*context.read_parameters(inputs.operand("weight").values)),
         weight_sums_(context.parameter_sums(inputs.operand("weight").gradient)),
+        rows_sum_to_zero_(!context.problem.lse_upstream.data),
         distances_(weight_sums_ || points_.want_gradients() ? context.scratch.floats(kTileCells) : nullptr) {}
 
   void begin_rows(const Tile& tile) override { points_.begin_rows(tile); }
@@ -60,6 +62,7 @@ class DistanceTerm final : public Term {
 
   void differentiate(const Tile& tile, const float* logit_gradients) override {
     if (weight_sums_) add_distance_sums(tile, logit_gradients, distances_, weight_sums_);
+    if (weight_sums_ && !rows_sum_to_zero_) weight_sums_[kGradient] = 0;
     if (!points_.want_gradients()) return;
     for_each_vector(tile, [logit_gradients, weight = weight_, cells = distances_](int, int, int cell) {
       store(cells + cell, Points::pull(load(logit_gradients + cell) * weight, load(cells + cell)));
@@ -73,6 +76,7 @@ class DistanceTerm final : public Term {
   Points points_;
   const float weight_;
   double* const weight_sums_;
+  const bool rows_sum_to_zero_;
   float* const distances_;  // of the current tile, kept only for a gradient
 };
 

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def parse_isolated(format_name: str, data: bytes, limit: int) -> dict[str, np.nd
     return dict(np.load(io.BytesIO(child.stdout)))
 
 
-def _parse(format_name: str, path: str) -> dict[str, np.ndarray]:
+def _parse(format_name: str, path: str) -> dict[str, Any]:
     if format_name == "LAS":
         import laspy
 

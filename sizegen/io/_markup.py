@@ -54,7 +54,7 @@ def read_xml_graph(source: Source) -> GraphFile:
         for edge in graph.findall("edge") + graph.findall(".//edges/edge"):
             values = defaults | {names.get(d.get("key"), d.get("key")): d.text for d in edge.iter("data")}
             values |= {names.get(v.get("for", v.get("id"))): v.get("value") for v in edge.iter("attvalue")}
-            values |= {"weight": edge.get("weight")} if "weight" in edge.attrib else {}
+            values |= {"weight": edge.get("weight")} if root.tag == "gexf" and "weight" in edge.attrib else {}
             edges.append((edge.get("source"), edge.get("target"), values))
             is_arc.append(
                 edge.get("directed", edge.get("type", default)).lower() in ("directed", "true", "1")

@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 2**15
 
 def _order_by_hash(rows: np.ndarray) -> np.ndarray:
     """Each row's place rides in the low bits of its hash, since `sort` is far faster than `argsort`."""
-    factors = np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype=np.uint64) | 1
+    factors: np.ndarray = np.random.default_rng(0).integers(2**64, size=rows.shape[1:], dtype=np.uint64) | 1
     keys, low_bits = np.empty(len(rows), np.uint64), np.uint64(2 ** len(rows).bit_length() - 1)
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = rows[start : start + _ROWS_AT_ONCE].T

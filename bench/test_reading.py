@@ -1,4 +1,4 @@
-"""Time and peak memory of reading an edge list, from the text to a `Graph`."""
+"""Time and peak memory of reading an edge list, from the text to a `Graph`, and the time of a large scan."""
 
 import gzip
 import multiprocessing
@@ -58,3 +58,14 @@ def test_edge_list(benchmark, report, tmp_path, name, row, edges, seconds):
     report("peak memory, bytes an edge", peak / edges)
     path.unlink()
     assert found == distinct
+
+
+def test_scan_of_ten_million_points(benchmark, tmp_path):
+    laspy = pytest.importorskip("laspy")
+    points = np.random.default_rng(0).integers(10**5, size=(10**7, 3)) / 100
+    scan = laspy.create(point_format=3)
+    scan.x, scan.y, scan.z = points.T
+    scan.write(path := tmp_path / "scan.laz")
+    cloud = benchmark.pedantic(io.read, (path,), rounds=1)
+    path.unlink()
+    assert np.abs(cloud.points - points).max() < 1e-9

@@ -81,8 +81,8 @@ def _nearest(search: Search, decaying: Tensor) -> Found:
     trees = search.rows, search.keys
     rows = torch.arange(len(trees[0].levels[0].start), device=decaying.device)
     keys = rows
-    for level in trees[0].levels[1:]:  # up to each leaf's sequence
-        keys = torch.searchsorted(level.right, keys)
+    for parents in trees[0].levels[1:]:  # up to each leaf's sequence
+        keys = torch.searchsorted(parents.right, keys)
     for level in range(len(trees[1].levels) - 1, 0, -1):
         children = torch.stack([trees[1].levels[level].left[keys], trees[1].levels[level].right[keys]])
         possible, bounds = search.bounds(0, rows.repeat(2), children.view(-1), key_level=level - 1)

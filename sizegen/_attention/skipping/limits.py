@@ -19,7 +19,7 @@ def is_large(call: Call, pairs: float, factor: int = 1) -> bool:
     on_cpu = call.query.is_cpu
     return (
         batch * heads * pairs >= factor * LEAST_PAIRS["cpu" if on_cpu else "gpu"]
-        and pairs >= LEAST_KEYS * rows
+        and pairs >= max(LEAST_KEYS * rows, 1)
         and max(call.first_row + rows, call.key.shape[2]) < 2**31  # lists are int32
         and (on_cpu or not torch.cuda.is_current_stream_capturing())
     )

@@ -25,12 +25,9 @@ def with_sample_plans(call: Call, like: dict[Side, Plan]) -> list[Call]:
             last - first,
             torch.searchsorted(start.contiguous(), first.contiguous()),
         )
-        orders = (None, None) if form.outer_order is None else (order, order)
-        return [
-            call._replace(
-                plans=dict.fromkeys(("queries", "keys"), Plan(tiles, *orders, start.int(), LEAF, LEAF))
-            )
-        ]
+        own = None if form.outer_order is None else order
+        plan = Plan(tiles, own, own, start.int(), LEAF, LEAF)
+        return [call._replace(plans={"queries": plan, "keys": plan})]
 
     lists = torch.cat([order[0, begin:end] for begin, end in zip(first.tolist(), last.tolist(), strict=True)])
     plan = Plan(tiles, order, height=LEAF).with_lists(lists, (last - first).cumsum(0))

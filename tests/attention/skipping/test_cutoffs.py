@@ -158,6 +158,11 @@ def test_points_that_are_not_finite(native, visited):
     assert max(visited) < 0.5
 
 
+def test_a_window_that_hides_every_pair(native, visited):
+    assert not check(native, *features((), 1, N, N), near(), oracle.window(1, N, N, -N, None))["output"].any()
+    assert max(visited) == 0
+
+
 def test_a_full_budget_gives_coarser_lists(fast, visited, monkeypatch):
     monkeypatch.setattr(search, "_FEWEST_PAIRS", 0)
     monkeypatch.setattr(search, "_PAIRS_PER_TOKEN", 0)

@@ -12,10 +12,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
     """Runs an example, and returns the figures it printed as `label: number`."""
 
-    def figures(name):
+    def figures(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         lines = re.findall(r"^(.+): ([-+.\de]+)$", capsys.readouterr().out, re.MULTILINE)
         return {label: float(number) for label, number in lines}
@@ -39,6 +40,12 @@ def test_point_cloud_classification(run):
     figures = run("point_cloud_classification")
     assert figures["accuracy on 128 points"] >= 0.8
     assert figures["accuracy on 2048 points"] >= 0.8
+
+
+def test_point_cloud_segmentation(run):
+    figures = run("point_cloud_segmentation", "2250")
+    assert figures["accuracy with neighbours"] >= 0.8
+    assert figures["accuracy without neighbours"] <= 0.45  # chance is a third
 
 
 def test_own_encoding(run):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sizegen.experiments._results import figures
 
-COLORS = ("tab:blue", "tab:orange", "tab:gray", "tab:purple")
+COLORS = ("tab:green", "tab:blue", "tab:orange", "tab:gray", "tab:purple")
 SMALLEST_MEGABYTES = 0.1  # the count of resident pages is no finer
 
 
@@ -37,7 +37,7 @@ def draw(curves, machine):
                     "o-" if passes == "forward" else "s--",
                     color=colors[method],
                     markersize=3.5,
-                    linewidth=2 if method == "sizegen" else 1,
+                    linewidth=2 if method.startswith("sizegen") else 1,
                     label=method if passes == "forward" else None,
                 )
         time.set(xlabel="Tokens", ylabel="Seconds")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sizegen._attention import backends, op, passes
+from sizegen._attention import backends, op, passes, second
 from sizegen._attention.call import Call, Softmax
 from sizegen._attention.op import Arguments
 from sizegen._modes import is_observed
@@ -75,9 +75,9 @@ def _eager_backward(
     upstream: Tensor, rows: Tensor, statistics: Tensor, wanted: list[bool], *flat: Any
 ) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
-        return _AttendBackward.apply(upstream, rows, statistics, _Opaque(wanted), *_spread(flat))
+        return _AttendBackward.apply(upstream, rows.detach(), statistics, _Opaque(wanted), *_spread(flat))
     if _have_tangents([upstream]):
-        _refuse_second_derivative()
+        _refuse_forward_mode()
     return op.backward(upstream, rows, statistics, wanted, Arguments(*flat))
 
 
@@ -116,8 +116,37 @@ def _registered_gradients(ctx: Any, *of_outputs: Tensor | None) -> tuple[Any, ..
     return _gradients(ctx, ctx.needs_input_grad[0], of_outputs), *[None] * (len(Arguments._fields) - 1)
 
 
-def _refuse_second_derivative(ctx: Any = None, *_: Any) -> NoReturn:
-    raise RuntimeError("sizegen's fused attention has no second derivative; pass backend='reference' for one")
+def _save_backward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    """The second derivative makes the rows and their statistics again, as functions of the other inputs."""
+    upstream, _, _, ctx.wanted, *flat = inputs
+    ctx.set_materialize_grads(False)
+    ctx.settings, *tensors = _spread(flat)
+    ctx.save_for_backward(upstream, *tensors)
+
+
+def _second_gradients(
+    ctx: Any, wanted: Sequence[bool], of_gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """One for `upstream`, and one for each of `Arguments.tensors`."""
+    if all(gradient is None for gradient in of_gradients):
+        return [None] * (1 + len(wanted))
+    given = iter(of_gradients)
+    directions = [next(given) if needed else None for needed in ctx.wanted]
+    upstream, *saved = ctx.saved_tensors
+    results = iter(_SecondBackward.apply(upstream, _Opaque(wanted), *directions, ctx.settings, *saved))
+    return [next(results) if needed else None for needed in (True, *wanted)]
+
+
+def _registered_second_gradients(ctx: Any, of_gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    of_upstream, *others = _second_gradients(ctx, ctx.needs_input_grad[4], of_gradients)
+    return of_upstream, None, None, None, others, *[None] * (len(Arguments._fields) - 1)
+
+
+def _refuse_third_derivative(ctx: Any = None, *_: Any) -> NoReturn:
+    raise RuntimeError(
+        "sizegen's fused attention has no third derivative; pass backend='reference' for one. "
+        "For a product with the Hessian, call torch.autograd.functional.vhp: hvp takes three"
+    )
 
 
 def _refuse_forward_mode(ctx: Any = None, *_: Any) -> NoReturn:
@@ -144,11 +173,8 @@ class _Attend(torch.autograd.Function):
 
 
 class _AttendBackward(torch.autograd.Function):
-    """Stands in the graph of a gradient, so that differentiating that is an error and not a zero."""
-
     generate_vmap_rule = True
-    backward = staticmethod(_refuse_second_derivative)
-    jvp = staticmethod(_refuse_second_derivative)
+    jvp = staticmethod(_refuse_forward_mode)
 
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
@@ -157,7 +183,36 @@ class _AttendBackward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _save_backward(ctx, (*inputs[:3], inputs[3].settings, *_gathered(inputs[4:])), output)
+
+    @staticmethod
+    def backward(ctx: Any, *of_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        of_upstream, *others = _second_gradients(ctx, ctx.needs_input_grad[4 + _FIRST_TENSOR :], of_gradients)
+        return of_upstream, *[None] * (3 + _FIRST_TENSOR), *others
+
+
+class _SecondBackward(torch.autograd.Function):
+    """Stands in the graph of a second derivative, so that differentiating that is an error and not a zero."""
+
+    backward = staticmethod(_refuse_third_derivative)
+    jvp = staticmethod(_refuse_third_derivative)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        upstream, wanted, *rest = inputs
+        count = len(wanted.settings)
+        arguments = _gathered([x.detach() if isinstance(x, Tensor) else x for x in rest[count:]])
+        call = arguments.call(wanted.settings)
+        directions = {address: x for address, x in zip(call.addresses(), rest, strict=False) if x is not None}
+        return tuple(second.differentiate_backward(arguments.backend, call, upstream, directions))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         pass
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Sequence[Tensor], Sequence[int]]:
+        return _map_in_turn(_SecondBackward.apply, tuple, info, dims, *inputs)
 
 
 def _map_in_turn(
@@ -176,7 +231,9 @@ def _map_in_turn(
 
 
 torch.library.register_autograd("sizegen::attend", _registered_gradients, setup_context=_save)
-torch.library.register_autograd("sizegen::attend_backward", _refuse_second_derivative)
+torch.library.register_autograd(
+    "sizegen::attend_backward", _registered_second_gradients, setup_context=_save_backward
+)
 torch.library.register_vmap("sizegen::attend", functools.partial(_map_in_turn, _eager_forward, tuple))
 torch.library.register_vmap(
     "sizegen::attend_backward", functools.partial(_map_in_turn, _eager_backward, list)

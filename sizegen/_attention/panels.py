@@ -12,23 +12,30 @@ from sizegen._modes import without_autocast
 _Visit = Callable[[Call, int, int], None]
 
 
-def for_each_block(kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...]) -> None:
+def for_each_block(
+    kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...], *, compressed: bool = True
+) -> None:
     """Call `visit(block, start, stop)` on blocks of the call's rows that the kernels can take.
 
     A block that comes with plans has all the rows, and its plans cover a part of one of these `sides`.
+    Without `compressed`, every panel is one that plain torch can index.
     """
     for term in call.terms:
         if term.kind._panels is not None:
             # Autocast reaches inside an op, where it would round the matrix products of dense walks.
             with without_autocast(call.query.device):
-                return _with_panels(kernels, call, visit, sides)
+                return _with_panels(
+                    kernels, call, visit, sides, compressed and kernels.READS_COMPRESSED_PANELS
+                )
     visit(call, 0, call.query.shape[2])
 
 
-def _with_panels(kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...]) -> None:
+def _with_panels(
+    kernels: Kernels, call: Call, visit: _Visit, sides: tuple[Side, ...], compressed: bool
+) -> None:
     rows, nodes = call.query.shape[2], call.key.shape[2]
     sources = {
-        index: term.kind._panels(term, call.segments, kernels.READS_COMPRESSED_PANELS)
+        index: term.kind._panels(term, call.segments, compressed)
         for index, term in enumerate(call.terms)
         if term.kind._panels is not None
     }

@@ -19,11 +19,22 @@ from sizegen._bias.positions import (
     FARTHEST,
     offsets_of,
     position_of,
+    positions_of,
     require_position,
     shifted_in_runs,
     warn_if_causal_ignores_start,
 )
-from sizegen._bias.roles import Layout, Role, flatten_batch, per_head, per_key, per_pair, per_query, whole
+from sizegen._bias.roles import (
+    Layout,
+    Role,
+    Tokens,
+    flatten_batch,
+    per_head,
+    per_key,
+    per_pair,
+    per_query,
+    whole,
+)
 from sizegen._bias.sorted_edges import KEY_BITS, NO_PAIR, sorted_edges
 from sizegen._bias.tables import look_up, table_bound, visible_columns
 from sizegen._bias.term import Term
@@ -45,6 +56,7 @@ __all__ = [
     "Panels",
     "Role",
     "Term",
+    "Tokens",
     "adjacency_of",
     "checked_steps",
     "checked_types",
@@ -60,6 +72,7 @@ __all__ = [
     "per_pair",
     "per_query",
     "position_of",
+    "positions_of",
     "require_integers",
     "require_position",
     "shifted_in_runs",

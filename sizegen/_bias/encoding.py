@@ -35,6 +35,7 @@ class Encoding(Bias):
     _typical_numbers: ClassVar[dict[str, Any]] = {}  # that suit a small call with points in the unit ball
 
     # (rows, cols, **operands, **numbers): the bias `(..., H, rows, cols)`, from operands cut to those tokens.
+    # For a second derivative, N tiles take the place of the batch, and `rows` and `cols` are `(N, tokens)` positions.
     _formula: ClassVar[Callable[..., Tensor]]
     # (offsets, **operands, **numbers): no bias on a tile is above this, `(H|1, tiles|1)`.
     # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(H|1, tiles, columns)`.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sizegen._bias.base import span_of
-from sizegen._bias.roles import Layout
+from sizegen._bias.roles import Layout, Tokens
 from sizegen._bias.term import Term
 
 FARTHEST = 2**50  # no two tokens are this far apart, and a sum of a few such numbers is exact in float64
@@ -28,12 +28,19 @@ def position_of(value: Any) -> int:
     return max(-FARTHEST, min(number, FARTHEST))
 
 
-def offsets_of(rows: slice, cols: slice, device: torch.device) -> Tensor:
-    """j - i"""
+def positions_of(rows: Tokens, cols: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
+    """i, `(..., rows, 1)`, and j, `(..., 1, cols)`: of two runs, or of the `(N, tokens)` positions in N tiles."""
     i, j = (
-        torch.arange(*span_of(name, span), device=device) for name, span in (("rows", rows), ("cols", cols))
+        torch.arange(*span_of(name, own), device=device) if isinstance(own, slice) else own
+        for name, own in (("rows", rows), ("cols", cols))
     )
-    return j - i[:, None]
+    return i.unsqueeze(-1), j.unsqueeze(-2)
+
+
+def offsets_of(rows: Tokens, cols: Tokens, device: torch.device) -> Tensor:
+    """j - i, `(..., rows, cols)`"""
+    i, j = positions_of(rows, cols, device)
+    return j - i
 
 
 def shifted_in_runs(term: Term, names: tuple[str, ...], rows: list[int], keys: list[int]) -> list[Term]:

@@ -65,7 +65,7 @@ class Term(NamedTuple):
         """The formula on these pairs. A bool result marks the visible ones."""
         return self.take(rows, cols).formula(rows, cols)
 
-    def formula(self, rows: slice, cols: slice) -> Tensor:
+    def formula(self, rows: Tokens, cols: Tokens) -> Tensor:
         """`block`, of a term that holds only those tokens."""
         with without_autocast(self.tensors()[0].device):
             return self.kind._formula(rows, cols, **self.operands, **self.numbers)

@@ -14,7 +14,9 @@ from sizegen._bias import (
     Interval,
     Layout,
     Term,
+    Tokens,
     per_head,
+    positions_of,
     require_integers,
     sorted_edges,
     span_of,
@@ -74,12 +76,12 @@ class Edges(Encoding, name="edges"):
         return block.index_put((i[inside] - top, j[inside] - left), values, accumulate=True).permute(2, 0, 1)
 
     @staticmethod
-    def _formula(rows: slice, cols: slice, table: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:
-        i, j = (torch.arange(span.start, span.stop, device=table.device) for span in (rows, cols))
-        wanted = i[:, None] * 2**KEY_BITS + j
+    def _formula(rows: Tokens, cols: Tokens, table: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:
+        i, j = positions_of(rows, cols, table.device)
+        wanted = i * 2**KEY_BITS + j
         entries = torch.searchsorted(pairs, wanted)
         found = table.gather(1, entries.view(1, -1).expand(table.shape[0], -1)).unflatten(1, wanted.shape)
-        return found.where(pairs[entries] == wanted, 0)
+        return found.where(pairs[entries] == wanted, 0).movedim(0, -3)
 
     @staticmethod
     def _bound(offsets: Interval, table: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from sizegen._bias import (
     Interval,
     Layout,
     Term,
+    Tokens,
     look_up,
     offsets_of,
     per_head,
@@ -52,10 +53,10 @@ class Offset(Encoding, name="offset"):
         return {"query_start": position_of(self.query_start)}
 
     @staticmethod
-    def _formula(rows: slice, cols: slice, table: Tensor, query_start: int) -> Tensor:
+    def _formula(rows: Tokens, cols: Tokens, table: Tensor, query_start: int) -> Tensor:
         reach = table.shape[1] // 2
         offsets = offsets_of(rows, cols, table.device) - query_start
-        return look_up(table, offsets.clamp(-reach, reach) + reach)
+        return look_up(table, offsets.clamp(-reach, reach) + reach).movedim(0, -3)
 
     @staticmethod
     def _bound(offsets: Interval, table: Tensor, query_start: int) -> Tensor:

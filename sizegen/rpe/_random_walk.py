@@ -33,7 +33,7 @@ class _Walks(Encoding, name="walks"):
 
     @staticmethod
     def _formula(rows: slice, cols: slice, weight: Tensor, walks: Tensor) -> Tensor:
-        return torch.einsum("hs,sij->hij", weight, walks[:, 0].to(weight.dtype))
+        return torch.einsum("hs,snij->nhij", weight, walks.to(weight.dtype))
 
 
 class _TiledWalks(Encoding, name="tiled_walks"):

@@ -35,7 +35,7 @@ class _Hops(Encoding, name="hops"):
 
     @staticmethod
     def _formula(rows: slice, cols: slice, table: Tensor, hops: Tensor, listed: bool) -> Tensor:
-        return table[:, hops[0, 0].long()]
+        return look_up(table, hops[0].long()).movedim(0, -3)
 
     @staticmethod
     def _bound(offsets: Interval, table: Tensor, hops: Tensor, listed: bool) -> Tensor:

@@ -11,6 +11,7 @@ from sizegen._bias import (
     Interval,
     Layout,
     Term,
+    Tokens,
     offsets_of,
     position_of,
     require_position,
@@ -73,11 +74,9 @@ class Window(Encoding, name="window"):
         )
 
     @staticmethod
-    def _formula(rows: slice, cols: slice, like: Tensor, least: int, greatest: int) -> Tensor:
-        offsets = offsets_of(rows, cols, like.device)
-        return like.new_zeros(1, *offsets.shape).masked_fill(
-            (offsets < least) | (offsets > greatest), -torch.inf
-        )
+    def _formula(rows: Tokens, cols: Tokens, like: Tensor, least: int, greatest: int) -> Tensor:
+        offsets = offsets_of(rows, cols, like.device).unsqueeze(-3)
+        return like.new_zeros(offsets.shape).masked_fill((offsets < least) | (offsets > greatest), -torch.inf)
 
     @staticmethod
     def _bound(offsets: Interval, like: Tensor, least: int, greatest: int) -> Tensor:

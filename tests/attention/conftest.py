@@ -133,8 +133,8 @@ def visited(monkeypatch):
         monkeypatch.setattr(limits, name, value)
     shares, planned = [], skipping.planned
 
-    def recorded(kernels, call):
-        call = planned(kernels, call)
+    def recorded(kernels, call, **options):
+        call = planned(kernels, call, **options)
         plan = call.plan(next(iter(call.plans or ["queries"])), 64, torch.int64)
         shares.append(float(plan.pairs()) / (call.query.shape[2] * call.key.shape[2]))
         return call

@@ -26,7 +26,10 @@ class Encoding(NamedTuple):
 
 
 def pair_distances(x, y):
-    return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], dim=-1)
+    """With every derivative 0 at distance 0, where the norm's second is NaN."""
+    difference = x[..., :, None, :] - y[..., None, :, :]
+    apart = difference.any(-1)
+    return torch.linalg.vector_norm(difference.where(apart[..., None], 1), dim=-1).where(apart, 0)
 
 
 def _points(rows, cols, batch, dims):
@@ -232,7 +235,19 @@ def features(batch, heads, rows, cols, size=16, value_size=None, key_heads=None,
 
 
 def check(
-    target, q, k, v, *encodings, mask=None, weights=None, ptr=None, wanted=None, keep=1, call=None, **options
+    target,
+    q,
+    k,
+    v,
+    *encodings,
+    mask=None,
+    weights=None,
+    ptr=None,
+    wanted=None,
+    keep=1,
+    call=None,
+    moved=(),
+    **options,
 ):
     """Assert that the output and the gradients are about as close to float64 as plain torch's are.
 
@@ -243,6 +258,7 @@ def check(
     where the kernels subtract two rounded dot products that torch sums in another order.
 
     Masses get a gradient if `wanted` names them. With `return_lse`, the output is followed by the finite `lse`.
+    `moved` names inputs whose gradients, along a random direction, are differentiated in place of the output.
     """
     _devices[-1] = target.device
     options = {"is_causal": False, "scale": None, "pool": None, **options}
@@ -297,6 +313,8 @@ def check(
     if any(inputs[name].numel() < FEW_NUMBERS for name in wanted):
         upstreams += [upstream * (2 * torch.randint_like(upstream, 2) - 1) for _ in range(DRAWS - 1)]
 
+    directions = {name: torch.randn_like(inputs[name]) for name in moved}
+
     def run(function, convert):
         """The output and the gradients by name, each stacked over the upstream gradients."""
         tensors = {name: convert(x).detach().requires_grad_(name in wanted) for name, x in inputs.items()}
@@ -304,12 +322,20 @@ def check(
         for own in upstreams:
             # A compiled graph runs only once.
             output = draws[0][0] if draws and not call else function(tensors)
-            gradients = (
-                torch.autograd.grad(output, leaves, own.to(output), retain_graph=not call) if leaves else ()
-            )
+            own = own.to(output).detach().requires_grad_(bool(moved))
+            if moved:
+                firsts = torch.autograd.grad(
+                    output, [tensors[name] for name in moved], own, create_graph=True
+                )
+                along = [directions[name].to(x) for name, x in zip(moved, firsts, strict=True)]
+                gradients = torch.autograd.grad(
+                    firsts, [*leaves, own], along, retain_graph=True, materialize_grads=True
+                )
+            else:
+                gradients = torch.autograd.grad(output, leaves, own, retain_graph=not call) if leaves else ()
             draws.append((output, *gradients))
         stacks = (torch.stack(same).detach().cpu() for same in zip(*draws, strict=True))
-        return dict(zip(["output", *wanted], stacks, strict=True))
+        return dict(zip(["output", *wanted, *["upstream"] * bool(moved)], stacks, strict=True))
 
     exact, plain = run(oracle, torch.Tensor.double), run(oracle, lambda x: x)
     result = run(ours, lambda x: x.to(target.device))

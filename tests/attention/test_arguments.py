@@ -138,14 +138,6 @@ def test_named_back_end_says_why_it_cannot_run():
     assert sizegen.attention(*tensors).dtype == torch.float64
 
 
-@pytest.mark.parametrize("pool", [None, "mean"])
-def test_second_derivative_is_refused_by_the_kernels(fast, pool):
-    q, k, v = (x.to(fast.device).requires_grad_() for x in features((), 1, 5, 5))
-    (gradient,) = torch.autograd.grad(fast.attention(q, k, v, pool=pool).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.square().sum().backward()
-
-
 def test_second_derivative_of_the_reference_is_right():
     def attend(q, k, v, points, weight):
         return sizegen.attention(q, k, v, bias=rpe.Distance(points, weight), pool="mean")

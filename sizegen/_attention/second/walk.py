@@ -1,0 +1,143 @@
+"""Takes the second derivative of a whole call: block by block, and in each, one group of tiles at a time."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from sizegen._attention import backends, panels, passes, skipping
+from sizegen._attention.call import FEATURES, Address, Call
+from sizegen._attention.second import dropout, softmax
+from sizegen._attention.second.tiles import Tiles, groups
+from sizegen._bias import Role, Term
+from sizegen._modes import without_autocast
+
+_BY_ROW, _BY_KEY = FEATURES["query"], FEATURES["key"]
+
+
+def differentiate_backward(
+    backend: str, call: Call, upstream: Tensor, directions: Mapping[Address, Tensor]
+) -> list[Tensor]:
+    """The gradients of `upstream` and of each of `call.trained`, from those of some results of the backward pass."""
+    with without_autocast(call.query.device):
+        with torch.enable_grad():
+            leaf = upstream.detach().requires_grad_()
+            by_row = _by_row(call, leaf)
+        with torch.no_grad():
+            walk = _Walk(backend, call, by_row, directions)
+            if not passes.is_empty(call):
+                panels.for_each_block(walk.kernels, call, walk.visit, ("queries",), compressed=False)
+        (of_upstream,) = torch.autograd.grad(by_row, leaf, walk.of_upstream)
+    return [of_upstream, *(total.to(call.at(address)[1].dtype) for address, total in walk.totals.items())]
+
+
+def _by_row(call: Call, upstream: Tensor) -> Tensor:
+    """The gradient of each row's output, from that of the call's result."""
+    upstream = upstream.float()
+    if not call.pool:
+        return upstream
+    if call.segments is None:
+        rows = upstream[:, :, None].expand(-1, -1, call.query.shape[2], -1)
+    else:
+        lengths = torch.from_numpy(call.shape().bounds()[0]).diff().to(upstream.device)
+        rows = upstream.repeat_interleave(lengths, 0, output_size=call.query.shape[2]).transpose(0, 1)[None]
+    return rows if call.row_weight is None else rows * call.row_weight[:, None, :, None]
+
+
+class _Walk:
+    def __init__(
+        self, backend: str, call: Call, upstream: Tensor, directions: Mapping[Address, Tensor]
+    ) -> None:
+        self.backend, self.kernels, self.call = backend, backends.load(backend), call
+        self.upstream = upstream.detach().contiguous()
+        self.inputs = {address: _laid_out(*call.at(address)) for address in call.addresses()}
+        self.directions = {address: _laid_out(call.at(address)[0], x) for address, x in directions.items()}
+        self.totals = {address: _zeros(*call.at(address)) for address in call.trained}
+        self.of_upstream = torch.zeros_like(self.upstream)
+        # Each group makes a table's whole gradient, which must not cost more than its pairs do.
+        self.least_cells = sum(
+            x.numel() for address, x in self.totals.items() if call.at(address)[0].per == "head"
+        )
+
+    def visit(self, block: Call, start: int, stop: int) -> None:
+        if not passes.is_empty(block):
+            for tiles in groups(skipping.planned(self.kernels, block, by_head=False), self.least_cells):
+                self._add(block, tiles, tiles._replace(rows=tiles.rows + start))
+
+    def _add(self, block: Call, in_block: Tiles, tiles: Tiles) -> None:
+        call, heads = self.call, self.call.query.shape[1]
+
+        def shares(tensors: Mapping[Address, Tensor]) -> dict[Address, Tensor]:
+            return {
+                address: _widened(tiles.take(call.at(address)[0], x, heads if address in FEATURES else 0))
+                for address, x in tensors.items()
+            }
+
+        inputs, terms = shares(self.inputs), list(block.terms)
+        for index, term in enumerate(terms):
+            if call.terms[index].kind._panels is not None:
+                for name, role in term.kind._roles.items():
+                    inputs[index, name] = in_block.take(
+                        role, term.operands[name], listed=term.numbers.get("listed", False)
+                    )
+        upstream = tiles.take(_BY_ROW, self.upstream)
+        group = softmax.Group(
+            inputs=inputs,
+            directions=shares(self.directions),
+            upstream=upstream[..., :-1] if call.lse else upstream,
+            of_lse=upstream[..., -1:] if call.lse else None,
+            kept=dropout.factors(self.backend, call, tiles) if call.dropout > 0 else None,
+            scale=call.scale,
+            logits=functools.partial(_logits, call, terms, tiles),
+            changes_score=bool(terms) and _changes_score(terms[0]),
+        )
+        rates = softmax.differentiate(group, call.trained)
+        for address, rate in rates.of_inputs.items():
+            tiles.add(call.at(address)[0], self.totals[address], rate)
+        tiles.add(
+            _BY_ROW, self.of_upstream, torch.cat([rates.output, rates.lse], 3) if call.lse else rates.output
+        )
+
+
+def _logits(
+    call: Call, terms: list[Term], tiles: Tiles, scores: Tensor, operands: Mapping[Address, Tensor]
+) -> Tensor:
+    """As the reference makes them, on a group of tiles."""
+    rows, keys = call.first_row + tiles.rows, tiles.keys
+    logits, visible = scores, tiles.real
+    for index, term in enumerate(terms):
+        term = term._replace(operands={name: operands[index, name] for name in term.operands})
+        if _changes_score(term):
+            logits = term.formula(rows, keys, score=scores).to(scores.dtype).expand_as(scores)
+        elif (bias := term.formula(rows, keys)).dtype == torch.bool:
+            visible = visible & bias
+        else:
+            logits = logits + bias.to(scores.dtype)
+    if call.log_mass is not None:
+        log_mass = call.log_mass[tiles.batch[:, None] % len(call.log_mass), keys][:, None, None]
+        logits, visible = logits + log_mass, visible & (log_mass != -torch.inf)
+    if call.row_weight is not None:
+        weight = call.row_weight[tiles.batch[:, None] % len(call.row_weight), tiles.rows]
+        visible = visible & (weight != 0)[:, None, :, None]
+    if call.causal:
+        visible = visible & (keys[:, None] <= rows[..., None])[:, None]
+    return logits if visible.all() else logits.where(visible, -torch.inf)
+
+
+def _changes_score(term: Term) -> bool:
+    return getattr(term.kind, "_changes_score", False)
+
+
+def _laid_out(role: Role, tensor: Tensor) -> Tensor:
+    """So that `Tiles.take` copies only what it takes."""
+    return tensor.detach().contiguous() if role.per in ("query", "key") else tensor.detach()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _zeros(role: Role, like: Tensor) -> Tensor:
+    """Every group adds to all of a table's entries, which float32 is too short for."""
+    return like.new_zeros(like.shape, dtype=torch.float64 if role.per in ("head", "whole") else torch.float32)

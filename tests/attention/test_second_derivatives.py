@@ -1,0 +1,215 @@
+"""Gradients of gradients, against the dense oracle in float64."""
+
+import math
+
+import dense_oracle as oracle
+import pytest
+import torch
+from dense_oracle import check, features
+from op_scenes import assert_near
+from test_masks_and_masses import dropout_mask
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import sizegen
+from sizegen import rpe
+from sizegen._attention.second import tiles
+
+QKV = ["q", "k", "v"]
+PTR = torch.tensor([0, 3, 3, 73, 74, 78, 90])
+
+
+@pytest.fixture
+def small_groups(monkeypatch):
+    for device in tiles.CELLS:
+        monkeypatch.setitem(tiles.CELLS, device, 2000)
+
+
+def check_twice(target, q, k, v, *encodings, extra=(), **options):
+    """In every input at once."""
+    names = [*QKV, *extra, *(f"{name}{index}" for index, own in enumerate(encodings) for name in own.tensors)]
+    return check(target, q, k, v, *encodings, **{"wanted": names, "moved": names, **options})
+
+
+def smooth(heads, rows, cols, **options):
+    return oracle.within(heads, rows, cols, smooth=True, **options)
+
+
+def edges(heads, rows, cols):
+    pairs = (torch.rand(rows, cols) < 0.1).nonzero().T
+    return oracle.Encoding(
+        {"values": torch.randn(pairs.shape[1], heads)},
+        lambda values: rpe.Edges(pairs.to(values.device), values),
+        lambda values: values.new_zeros(rows, cols, heads).index_put(tuple(pairs), values).permute(2, 0, 1),
+    )
+
+
+OF_TOKENS = [
+    oracle.distance,
+    oracle.radial,
+    smooth,
+    oracle.within,
+    oracle.low_rank,
+    oracle.offset,
+    oracle.window,
+    oracle.custom,
+]
+OF_GRAPHS = [oracle.shortest_path, oracle.random_walk]
+
+
+@pytest.mark.parametrize("make", [*OF_TOKENS, *OF_GRAPHS, edges])
+def test_each_encoding(fast, make):
+    check_twice(fast, *features((2,), 2, 70, 70), make(2, 70, 70))
+
+
+@pytest.mark.usefixtures("small_groups")
+@pytest.mark.parametrize("pool", [None, "mean", "sum"])
+def test_cross_attention_with_grouped_heads(fast, pool):
+    biases = [make(4, 37, 90, batch=(2,)) for make in (oracle.distance, oracle.low_rank)]
+    tensors = features((2,), 4, 37, 90, size=5, value_size=7, key_heads=2)
+    check_twice(fast, *tensors, *biases, pool=pool, is_causal=True, scale=-0.7, key_weights=torch.rand(2, 90))
+
+
+@pytest.mark.parametrize("moved", ["q", "k", "v", "points0", "weight0"])
+@pytest.mark.parametrize("wanted", ["q", "k", "v", "points0", "weight0"])
+def test_each_pair_of_inputs(fast, moved, wanted):
+    check(
+        fast,
+        *features((), 2, 9, 9),
+        oracle.distance(2, 9, 9),
+        wanted=list({moved: 0, wanted: 0}),
+        moved=[moved],
+    )
+
+
+@pytest.mark.parametrize("shape", [(70, 70), (2, 1, 1, 70), (2, 2, 70, 70), (70, 1)])
+def test_masks(fast, shape):
+    hidden = torch.rand(shape) < 0.3
+    check_twice(fast, *features((2,), 2, 70, 70), mask=~hidden)
+    mask = torch.randn(shape).masked_fill(hidden, -math.inf)
+    check_twice(fast, *features((2,), 2, 70, 70), mask=mask, extra=["mask"], return_lse=True)
+
+
+@pytest.mark.parametrize("pool", [None, "mean", "sum"])
+@pytest.mark.parametrize("trained", [False, True])
+def test_ragged_batch_with_masses(fast, pool, trained):
+    options = {"weights": (torch.rand(90) + 0.5) * (torch.rand(90) > 0.2), "ptr": PTR, "pool": pool}
+    biases = [oracle.within_segments(make, 2, PTR.tolist()) for make in (oracle.distance, *OF_GRAPHS)]
+    check_twice(fast, *features((), 2, 90, 90), *biases, extra=["weights"] * trained, **options)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("ptr", [None, PTR])
+@pytest.mark.parametrize("make", [*OF_GRAPHS, oracle.custom])
+def test_in_blocks_of_rows(fast, make, ptr):
+    bounds = [0, 90] if ptr is None else ptr.tolist()
+    biases = [oracle.within_segments(own, 2, bounds) for own in (make, oracle.offset, oracle.distance)]
+    check_twice(fast, *features((), 2, 90, 90), *biases, ptr=ptr, is_causal=True, pool="sum")
+
+
+def test_latent_queries_with_lse(fast):
+    options = {"ptr": PTR, "key_ptr": torch.tensor([0, 1, 6, 20, 20, 150, 163]), "return_lse": True}
+    biases = [make(2, 90, 163) for make in (oracle.distance, oracle.custom)]
+    check_twice(
+        fast,
+        *features((), 2, 90, 163),
+        *biases,
+        key_weights=torch.rand(163) + 0.5,
+        extra=["key_weights"],
+        **options,
+    )
+
+
+@pytest.mark.parametrize("dtype", oracle.HALF_DTYPES)
+def test_half_precision(fast, dtype):
+    check_twice(fast, *features((), 2, 70, 70, dtype=dtype), oracle.distance(2, 70, 70))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_under_a_cutoff(fast, visited, batch):
+    points = torch.rand(*batch, 400, 2)
+    radial = oracle.radial(2, 400, 400, cutoff=0.1)
+    radial.tensors["points"] = points
+    biases = smooth(2, 400, 400, radius=0.1, points=points), radial, oracle.offset(2, 400, 400)
+    check_twice(
+        fast, *features(batch, 2, 400, 400), *biases, weights=(torch.rand(400) - 0.1).relu(), return_lse=True
+    )
+    assert max(visited) < 0.8
+
+
+def test_under_decay(fast, visited):
+    bias = oracle.distance(2, 500, 500, dims=1)
+    bias.tensors["weight"] = torch.tensor([-200.0, -500.0])
+    check_twice(fast, *features((), 2, 500, 500), bias)
+    assert max(visited) < 0.8
+
+
+@pytest.mark.usefixtures("small_groups")
+def test_within_a_few_hops(fast, visited):
+    path = torch.randperm(300).unfold(0, 2, 1).T
+    bias = oracle.shortest_path(2, 300, 300, edges=path)
+    bias.tensors["table"][:, 4:] = -math.inf
+    check_twice(fast, *features((), 2, 300, 300), bias)
+    assert max(visited) < 0.5
+
+
+@pytest.mark.usefixtures("small_groups")
+def test_dropout(fast):
+    torch.manual_seed(3)
+    keep = dropout_mask(fast, (2,), 2, 70, 43, 0.25) / 0.75
+
+    def attend(*tensors, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return fast.attention(*tensors, dropout_p=0.25, **options)
+
+    check_twice(
+        fast, *features((2,), 2, 70, 43), oracle.distance(2, 70, 43), keep=keep, call=attend, return_lse=True
+    )
+
+
+def force_loss(attention, q, k, v, points, table, **options):
+    bias = (
+        rpe.Within(points, 0.5, smooth=True)
+        + rpe.Radial(points, table, 0.5)
+        + rpe.Distance(points, table[:, 0])
+    )
+    (forces,) = torch.autograd.grad(
+        attention(q, k, v, bias=bias, pool="sum", **options).sum(), points, create_graph=True
+    )
+    return forces.square().sum()
+
+
+def test_coincident_points_the_edge_and_padding_give_no_nan(target):
+    edge = torch.tensor(0.5)
+    along = torch.stack(
+        [0 * edge, 0 * edge, edge * 1e-30, edge, edge.nextafter(0 * edge), edge / 3, edge * math.nan]
+    )
+    tensors = [*features((), 2, 7, 7), torch.nn.functional.pad(along[:, None], (0, 2)), torch.randn(2, 5)]
+    tensors = [x.to(target.device).requires_grad_() for x in tensors]
+    loss = force_loss(target.attention, *tensors, weights=along.isfinite().float().to(target.device))
+    assert all(x.isfinite().all() and x.any() for x in torch.autograd.grad(loss, tensors))
+
+
+def test_a_third_derivative_is_refused(fast):
+    q, k, v = (x.to(fast.device).requires_grad_() for x in features((), 1, 5, 5))
+    total = fast.attention(q, k, v).square().sum()
+    for _ in range(2):
+        total = torch.autograd.grad(total, q, create_graph=True)[0].square().sum()
+    with pytest.raises(RuntimeError, match="no third derivative"):
+        total.backward()
+
+
+def test_hessians_by_transforms():
+    q, k, v = features((), 2, 4, 4)
+    points, weight = torch.rand(2, 4, 2), torch.randn(2)
+
+    def energy(points, backend="cpu"):
+        return sizegen.attention(q, k, v, bias=rpe.Distance(points, weight), backend=backend).square().sum()
+
+    expected = torch.stack(
+        [torch.autograd.functional.hessian(lambda x: energy(x, "reference"), x) for x in points]
+    )
+    assert_near(torch.autograd.functional.hessian(energy, points[0]), expected[0])
+    assert_near(torch.vmap(torch.func.jacrev(torch.func.grad(energy)))(points), expected)
+    traced = make_fx(lambda x: torch.func.grad(energy)(x))(points[0])
+    assert_near(torch.autograd.functional.jacobian(traced, points[1]), expected[1])

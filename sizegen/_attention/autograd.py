@@ -51,6 +51,12 @@ def attend(call: Call, backend: str) -> Tensor:
     return result if call.pool or call.lse else output
 
 
+def gradients(call: Call, backend: str, upstream: Tensor, wanted: list[bool]) -> Sequence[Tensor]:
+    """Of those of `call.tensors()` that are wanted, for a call whose forward pass ran elsewhere; differentiable."""
+    absent = upstream.new_empty(0)
+    return _eager_backward(upstream, absent, absent, wanted, *Arguments.of(call, backend))
+
+
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing differentiates, transforms or watches the call."""
     return not (_records_gradients(tensors) or _have_tangents(tensors) or is_observed(tensors))

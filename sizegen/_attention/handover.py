@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from sizegen._attention import torch_node
 from sizegen._modes import constant_when_compiled
 
 _MAX_CUDA_HEAD_SIZE = 192  # some GPUs cannot train larger ones
@@ -58,6 +59,8 @@ def attend(
         mask = None if mask is None else mask[None]
     grouping = {"enable_gqa": True} if key_heads != shape[-3] else {}
     output = scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, **grouping)
+    if dropout == 0:
+        torch_node.watch(output, mask, causal, scale)
     return output if len(shape) == 4 else output.reshape(shape)
 
 

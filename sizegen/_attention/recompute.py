@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sizegen._attention import blocks, replay
+from sizegen._attention.call import Call
+from sizegen._attention.unfused import Unfused
 from sizegen._modes import is_observed, without_autocast
 
 Witness = Callable[[list[Tensor]], None]
@@ -19,30 +23,38 @@ _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _BLOCKS_PER_TRIM = 4  # pages that are given back must be faulted in again
 _LARGEST_BIAS = 64  # that a fingerprint tells apart from larger ones
 _SAME_WITHIN = 1e-3  # sums by atomics, in a user's code on a GPU, vary far less
+_FEW_KEYS = 128  # the graph of a gradient may hold rows this short, whose many segments are slow to watch
 _blocks_run = itertools.count()
 
 
 def run(
-    function: Callable[..., Tensor], *arguments: int, reads: Sequence[Tensor], sources: Sequence[object]
+    function: Callable[..., Tensor],
+    call: Call,
+    unfused: Sequence[Unfused],
+    start: int,
+    stop: int,
+    *,
+    reads: Sequence[Tensor],
+    sources: Sequence[object],
 ) -> Tensor:
-    """`function(*arguments, witness)`. It shows the witness, unless that is None, what it got from `sources`.
+    """`function(call, unfused, start, stop, witness)`. It shows the witness, if any, what it got from `sources`.
 
     The second time, those objects have their first attributes back. It is an error, and not a wrong gradient, if
     they give other values even so, or if one of `reads` has changed in place.
     """
     if torch.compiler.is_compiling():
-        return checkpoint(function, *arguments, None, use_reentrant=False)
+        return checkpoint(functools.partial(function, call, unfused), start, stop, None, use_reentrant=False)
     if not torch.is_grad_enabled():
         _trim_heap()
-        return function(*arguments, None)
+        return function(call, unfused, start, stop, None)
     versions = [(tensor, tensor._version) for tensor in reads if not tensor.is_inference()]
     attributes = [_attributes(source) for source in sources]
     first_prints: list[Tensor] = []
     runs = itertools.count()
 
-    def witness(blocks: list[Tensor]) -> None:
+    def witness(panels: list[Tensor]) -> None:
         # Observed tensors, such as fake ones, may hold no values.
-        prints = [] if is_observed(blocks) else [_fingerprint(block) for block in blocks]
+        prints = [] if is_observed(panels) else [_fingerprint(panel) for panel in panels]
         if not first_prints:
             first_prints.extend(prints)
         elif any(
@@ -54,7 +66,7 @@ def run(
                 "deterministic, and what it reads must not change in between"
             )
 
-    def guarded(_: Tensor) -> Tensor:
+    def guarded(call: Call, unfused: Sequence[Unfused]) -> Tensor:
         for tensor, version in versions:
             if tensor._version != version:
                 raise RuntimeError(
@@ -63,10 +75,15 @@ def run(
                 )
         _trim_heap()
         with _holding(sources, attributes) if next(runs) else contextlib.nullcontext():
-            return function(*arguments, witness if sources else None)
+            return function(call, unfused, start, stop, witness if sources else None)
 
-    # Checkpointing learns from the tensors that it is given which device's random state to replay.
-    return checkpoint(guarded, reads[0], use_reentrant=False)
+    def checkpointed(call: Call, unfused: Sequence[Unfused]) -> Tensor:
+        # Checkpointing learns from the tensors that it is given which device's random state to replay.
+        return checkpoint(lambda _: guarded(call, unfused), reads[0], use_reentrant=False)
+
+    if blocks.width(call, start, stop) <= _FEW_KEYS:
+        return checkpointed(call, unfused)
+    return replay.run(checkpointed, guarded, call, unfused)
 
 
 def _trim_heap() -> None:

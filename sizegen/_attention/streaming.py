@@ -5,6 +5,7 @@ Autograd then finds every tensor that the biases read, and no L x S array is kep
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,9 +68,14 @@ def _attend_by_rows(
     if len(spans) > 1:
         dtype = working_dtype(call.query)
         call = call._replace(query=call.query.to(dtype), key=call.key.to(dtype), value=call.value.to(dtype))
-    attend_rows = functools.partial(_attend_rows, call, unfused, attend_block, slices, first)
+
+    def attend_rows(own: Call, summands: Sequence[Unfused], *rest: Any) -> Tensor:
+        return _attend_rows(own, summands, attend_block, slices, first, *rest)
+
     sources = [summand.source for summand in unfused if isinstance(summand, UsersBias)]
-    results = [recompute.run(attend_rows, start, stop, reads=reads, sources=sources) for start, stop in spans]
+    results = [
+        recompute.run(attend_rows, call, unfused, *span, reads=reads, sources=sources) for span in spans
+    ]
     return torch.stack(results).sum(0) if call.pool else torch.cat(results, 2)
 
 

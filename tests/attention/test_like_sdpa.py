@@ -222,15 +222,6 @@ def test_auto_intersects_a_mask_with_causality():
     assert_near(sizegen.attention(*tensors, mask, is_causal=True), expected)
 
 
-def test_auto_never_gives_a_wrong_second_derivative():
-    tensors = small_features()
-    (gradient,) = torch.autograd.grad(sizegen.attention(*tensors).sum(), tensors[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="derivative"):
-        gradient.square().sum().backward()
-    wide = [torch.randn(1, 1, 3, 2, dtype=torch.float64, requires_grad=True) for _ in range(3)]
-    assert torch.autograd.gradgradcheck(sizegen.attention, wide)
-
-
 @pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
 @pytest.mark.parametrize("rows", [3, 9])
 def test_torchs_causal_bias_objects(make, rows):

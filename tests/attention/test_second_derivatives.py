@@ -1,12 +1,14 @@
 """Gradients of gradients, against the dense oracle in float64."""
 
 import math
+import types
+import weakref
 
 import dense_oracle as oracle
 import pytest
 import torch
 from dense_oracle import check, features
-from op_scenes import assert_near
+from op_scenes import assert_near, ops_run
 from test_masks_and_masses import dropout_mask
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -188,6 +190,114 @@ def test_coincident_points_the_edge_and_padding_give_no_nan(target):
     tensors = [x.to(target.device).requires_grad_() for x in tensors]
     loss = force_loss(target.attention, *tensors, weights=along.isfinite().float().to(target.device))
     assert all(x.isfinite().all() and x.any() for x in torch.autograd.grad(loss, tensors))
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True, "scale": 0.5}, {"mask": torch.arange(9) > 2}])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_call_that_goes_to_torch(batch, options):
+    def attend(*tensors, **options):
+        with ops_run() as names:
+            output = sizegen.attention(*tensors, **options)
+        assert "aten::scaled_dot_product_attention" in names
+        return output
+
+    on_cpu = types.SimpleNamespace(device="cpu")
+    check(
+        on_cpu, *features(batch, 4, 7, 9, key_heads=2), wanted=["q", "v"], moved=["q"], call=attend, **options
+    )
+
+
+class Learnt(rpe.Bias):
+    """It reads a tensor, another that is made of that one, and a module's parameters, and shows none of them."""
+
+    def __init__(self, points, module, first=lambda x: x):
+        doubled = 2 * points
+        self.between = lambda rows, cols: (
+            module(first(points)[rows, None] - doubled[cols]).sin().movedim(-1, 0)
+        )
+
+    def block(self, rows, cols):
+        return self.between(rows, cols)
+
+
+def learnt_problem(tokens, device, dtype=torch.float32):
+    module = torch.nn.Linear(2, 1, device=device, dtype=dtype)
+    return module, torch.rand(tokens, 2).to(device, dtype).requires_grad_()
+
+
+def derivatives(order, total, points, module):
+    for _ in range(order - 1):
+        total = torch.autograd.grad(total, points, create_graph=True)[0].square().sum()
+    return torch.autograd.grad(total, [points, *module.parameters()])
+
+
+def energy_in_blocks(attention, points, module, **options):
+    tokens = points.cos()[None]
+    return attention(tokens, tokens, tokens, bias=Learnt(points, module, **options)).square().mean()
+
+
+def dense_energy(points, module):
+    tokens, everything = points.cos()[None], slice(None)
+    logits = tokens @ tokens.mT / 2**0.5 + Learnt(points, module).block(everything, everything)
+    return (logits.softmax(-1) @ tokens).square().mean()
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("order", [2, 3])
+def test_blocks_of_the_reference_have_every_derivative(order):
+    module, points = learnt_problem(130, "cpu", torch.float64)
+    totals = energy_in_blocks(sizegen.attention, points, module), dense_energy(points, module)
+    torch.testing.assert_close(
+        *(derivatives(order, total, points, module) for total in totals), atol=0, rtol=1e-9
+    )
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_graph_of_a_gradient_keeps_no_block(target):
+    module, points = learnt_problem(256, target.device)
+    energy, saved = energy_in_blocks(target.attention, points, module), weakref.WeakSet()
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+            saved.add(self)
+
+    with torch.autograd.graph.saved_tensors_hooks(Saved, lambda own: own.tensor):
+        (forces,) = torch.autograd.grad(energy, points, create_graph=True)
+    assert 0 < max(own.tensor.numel() for own in saved) <= points.numel()
+    results = derivatives(1, forces.square().sum(), points, module)
+    for result, expected in zip(
+        results, derivatives(2, dense_energy(points, module), points, module), strict=True
+    ):
+        assert_near(result / expected.abs().max(), expected / expected.abs().max())
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_tensor_that_cannot_be_watched_costs_memory_and_says_so():
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+    module, points = learnt_problem(130, "cpu", torch.float64)
+    with pytest.warns(UserWarning, match="memory for every pair"):
+        results = derivatives(
+            2, energy_in_blocks(sizegen.attention, points, module, first=Same.apply), points, module
+        )
+    torch.testing.assert_close(
+        results, derivatives(2, dense_energy(points, module), points, module), atol=0, rtol=1e-9
+    )
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_the_references_blocks_keep_their_dropout():
+    def attend(*tensors):
+        torch.manual_seed(0)
+        return sizegen.attention(*tensors, dropout_p=0.5)
+
+    tensors = [x.double().requires_grad_() for x in features((), 1, 70, 130, size=2)]
+    total = attend(*tensors).square().sum()
+    with_graph = torch.autograd.grad(total, tensors, create_graph=True)
+    torch.testing.assert_close(with_graph, torch.autograd.grad(total, tensors))
+    assert torch.autograd.gradgradcheck(attend, tensors, fast_mode=True)
 
 
 def test_a_third_derivative_is_refused(fast):

@@ -115,7 +115,8 @@ def _pack(tails: Tensor, heads: Tensor) -> Tensor:
 
 def _unpack(keys: Tensor, num_nodes: int) -> tuple[Tensor, Tensor, Tensor]:
     starts = torch.searchsorted(keys, torch.arange(num_nodes + 1, device=keys.device) << 32)
-    return starts, (keys >> 32).int(), keys.int()
+    # The high halves, without a shifted copy. Every supported device is little-endian.
+    return starts, keys.view(torch.int32)[1::2].contiguous(), keys.int()
 
 
 def _sorted(keys: Tensor) -> Tensor:
@@ -148,16 +149,27 @@ def _distinct(keys: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | Non
 
 
 def _components(starts: Tensor, tails: Tensor, heads: Tensor) -> Tensor:
-    """Hooks each tree under its lowest neighbour and flattens it. Two rounds at least halve the trees."""
+    """Two edges of each node already join most of the largest component, whose other edges are then skipped."""
     label = torch.arange(len(starts) - 1, dtype=torch.int32, device=starts.device)
-    linked = starts.diff() > 0
-    label[linked] = label[linked].minimum(heads[starts[:-1][linked]])
+    degree = starts.diff()
+    if not len(heads):
+        return label
+    few = torch.cat([starts[:-1][degree > 0], starts[1:][degree > 1] - 1])
+    label = _join(label, tails[few], heads[few])
+    degree[label == label.bincount().argmax()] = 0
+    nodes = torch.repeat_interleave(degree)
+    rest = (starts[:-1] - degree.cumsum(0) + degree)[nodes] + torch.arange(len(nodes), device=nodes.device)
+    return _join(label, nodes, heads[rest])
+
+
+def _join(label: Tensor, tails: Tensor, heads: Tensor) -> Tensor:
+    """Hooks each tree under its lowest neighbour and flattens it. Two rounds at least halve the trees."""
     while True:
-        while not torch.equal(grandparent := label[label], label):
-            label = grandparent
         tails, heads = label.index_select(0, tails), label.index_select(0, heads)
         apart = (tails != heads).nonzero()[:, 0]
         if not len(apart):
             return label
         tails, heads = tails[apart], heads[apart]
-        label.scatter_reduce_(0, tails.long(), heads, "amin")
+        label.scatter_reduce_(0, tails.maximum(heads).long(), tails.minimum(heads), "amin")
+        while not torch.equal(grandparent := label.index_select(0, label), label):
+            label = grandparent

@@ -80,7 +80,8 @@ def add(
         series = tl.full(share.shape, _SERIES[_POWERS - 1], tl.float32)
         for power in tl.static_range(_POWERS - 1, 0, -1):
             series = tl.fma(series, share, _SERIES[power - 1])
-        bias = tl.fma(series, share, 2 * tl.log(1 - share))
+        # Only hidden pairs meet the floor. A negative argument would take a divergent branch of the logarithm.
+        bias = tl.fma(series, share, 2 * tl.log(tl.maximum(1 - share, 2.0**-24)))
         return tl.where(share < 1, tl.fma(bias, V.unit, logits), -INFINITY), share
 
 

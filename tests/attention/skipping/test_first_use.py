@@ -29,7 +29,7 @@ def triton(fast, visited, monkeypatch, tmp_path):
 
 
 def cutoff():
-    return oracle.within(1, N, N, dims=1, radius=0.02)
+    return oracle.within(1, N, N, dims=1, radius=0.02, smooth=True)
 
 
 def decay():

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from sizegen.kernels.logits import dropout_factors, dropout_salts, exponential, tile_logits
 from sizegen.kernels.structs import INFINITY, Inputs, Place, Softmax, Tile, Tokens, View, Work, decoded
-from sizegen.kernels.terms import differentiate_terms, prepare_terms, store_sums, zero_sums
+from sizegen.kernels.terms import differentiate_terms, prepare_terms, score_gradient, store_sums, zero_sums
 from sizegen.kernels.tiles import (
     add_features,
     features,
@@ -137,7 +137,8 @@ def query_gradients(
             along_value * factor[:, None] - baseline[:, None]
         )
         if of_query is not None:
-            query_sum = tl.dot((gradient * lift).to(key.dtype), key, query_sum, input_precision=V.precision)
+            of_score = score_gradient(gradient, inputs.terms, tile, reused, V, False)
+            query_sum = tl.dot((of_score * lift).to(key.dtype), key, query_sum, input_precision=V.precision)
         sums = differentiate_terms(sums, of_terms, inputs.terms, prepared, tile, gradient, reused, V, False)
 
     if of_query is not None:
@@ -202,7 +203,7 @@ def key_gradients(
                 value_sum = tl.dot(kept.to(upstream.dtype), upstream, value_sum, input_precision=V.precision)
         gradient = shares * (along_value - along_output[None, :])
         if of_key is not None:
-            rounded = (gradient * lift).to(query.dtype)
+            rounded = (score_gradient(gradient, inputs.terms, tile, reused, V, True) * lift).to(query.dtype)
             key_sum = tl.dot(rounded, query, key_sum, input_precision=V.precision)
             if of_query is not None:
                 part = tl.dot(tl.trans(rounded), key, input_precision=V.precision) * (inputs.scale / lift)

@@ -127,7 +127,7 @@ class Work(NamedTuple):
     """How programs map to work. Every integer is coded."""
 
     plan: Any  # `Plan.tiles`, of sizegen/_attention/plan.py
-    lists: Lists | None
+    lists: Any  # `Lists`, or None
     tiles: int
     batch: int
     heads: int

@@ -7,17 +7,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sizegen import nn, rpe
-from sizegen._attention import attention, set_cache_budget
+from sizegen._attention import attention, explain, set_cache_budget
 from sizegen._graph import Graph
 
 if TYPE_CHECKING:
     from sizegen import domains, experiments, io
     from sizegen.experiments import audit
 
-__all__ = ["Graph", "attention", "audit", "domains", "experiments", "io", "nn", "rpe", "set_cache_budget"]
+__all__ = [
+    "Graph",
+    "attention",
+    "audit",
+    "domains",
+    "experiments",
+    "explain",
+    "io",
+    "nn",
+    "rpe",
+    "set_cache_budget",
+]
 
 # Pickles then hold the public names, and outlive a move of the files.
-Graph.__module__ = attention.__module__ = set_cache_budget.__module__ = __name__
+Graph.__module__ = attention.__module__ = explain.__module__ = set_cache_budget.__module__ = __name__
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parents[1] / "sizegen"
 LAYERS = [
     ["_checks", "_modes", "_native", "kernels"],
     ["_digest", "_machine", "_messages", "_paths"],
-    ["_graph"],
+    ["_formula", "_graph"],
     ["_graph_matrices"],
     ["_bias"],
     ["rpe"],
@@ -31,6 +31,7 @@ HEIGHT = {part: height for height, row in enumerate(LAYERS) for part in row}
 PART_OF_NAME = {
     "Graph": "_graph",
     "attention": "_attention",
+    "explain": "_attention",
     "set_cache_budget": "_attention",
     "audit": "experiments",
 }

@@ -10,6 +10,9 @@
 entry for each outer token, or returns it in `sums`, which stay in registers. A kernel is given the buffers of
 per-query operands only if it owns queries, those of per-key ones only if it owns keys, and per-head ones either way.
 
+The modules of formulas are written at run time. Their per-head buffers are `SharedSums`, and the first may define
+`through_score`, if it replaces the score.
+
 A tile's tokens are consecutive only if `V.ordered` is false.
 
 Optional are `prepare`, which runs once a program and whose plain tuple the others get as `prepared`;
@@ -112,6 +115,24 @@ def differentiate_terms(
             )
             new = new + (own,)  # type: ignore[assignment]
     return new
+
+
+@triton.jit
+def score_gradient(
+    gradient: tl.tensor,
+    terms: tl.tuple,
+    tile: Tile,
+    reused: tl.tuple,
+    V: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """That of the product of queries and keys, from that of the logits."""
+    if len(V.kinds) > 0:  # noqa: SIM102  (Triton evaluates both sides of an `and`)
+        if function_of(V, 0, "through_score") is not None:
+            gradient = function_of(V, 0, "through_score")(
+                terms[0], tile, gradient, reused[0], V.sizes[0], V, TRANSPOSED
+            )
+    return gradient
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from sizegen._attention.backends import (
 )
 from sizegen._attention.cache import set_cache_budget
 from sizegen._attention.checked import segments
+from sizegen._attention.explanation import explain
 from sizegen._attention.masses import Masses
 from sizegen._attention.pooling import of_rows as pool_rows
 from sizegen._attention.public import attention
@@ -18,6 +19,7 @@ __all__ = [
     "BACKENDS",
     "Masses",
     "attention",
+    "explain",
     "pool_rows",
     "require_backend",
     "resolve_backend",

@@ -1,7 +1,8 @@
 """Checks and broadcasts the arguments of `sizegen.attention`."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,61 @@ from sizegen._attention import backends, checked
 from sizegen._attention.masses import Masses
 from sizegen._attention.unfused import BroadcastMask, Unfused, UsersBias
 from sizegen._bias import Bias, Dense, Encoding, Layout, OfGraph, Term, flatten_batch, summands
-from sizegen._checks import require_broadcast, require_device, require_mask, require_tensor
+from sizegen._checks import (
+    require_broadcast,
+    require_device,
+    require_mask,
+    require_pool,
+    require_rate,
+    require_tensor,
+)
 from sizegen._modes import autocasts
 from sizegen.rpe import Window
 
 _LARGEST_HEAD_SIZE = 2**29  # the kernels' counts of bytes must not overflow
+
+
+class Request(NamedTuple):
+    """The arguments of `sizegen.attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    bias: Bias | None = None
+    pool: str | None = None
+    weights: Tensor | None = None
+    ptr: Tensor | None = None
+    backend: str = "auto"
+    score_mod: Callable[..., Tensor] | None = None
+    mask_mod: Callable[..., Tensor] | None = None
+    key_ptr: Tensor | None = None
+    key_weights: Tensor | None = None
+    return_lse: bool = False
+
+
+def normalised(request: Request) -> tuple[Request, bool]:
+    """With SDPA's arguments checked and broadcast; and whether the user's tensors have an axis of heads."""
+    query, key, value, attn_mask, dropout_p, is_causal, given_scale, enable_gqa, bias, *others = request
+    require_pool(request.pool)
+    require_rate("dropout_p", dropout_p)
+    if request.ptr is not None and attn_mask is not None:
+        raise ValueError("attn_mask cannot be combined with ptr; use weights, is_causal or a bias")
+    if request.weights is not None and request.key_weights is not None:
+        raise ValueError("weights and key_weights cannot be combined: weights already weighs the keys")
+    if request.weights is not None and request.key_ptr is not None:
+        raise ValueError("with key_ptr, the queries are not the keys: pass key_weights in place of weights")
+    own = features(query, key, value, enable_gqa)
+    has_heads = query.dim() > 2 or key.dim() > 2 or value.dim() > 2
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        attn_mask, bias = None, with_causal_bias(bias, attn_mask, own[0], own[1])
+    attn_mask = None if attn_mask is None else mask(attn_mask, own[0], own[1])
+    settings = (attn_mask, dropout_p, bool(is_causal), scale(given_scale), enable_gqa, bias)
+    return Request(*own, *settings, *others), has_heads  # type: ignore[arg-type]
 
 
 def features(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

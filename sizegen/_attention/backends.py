@@ -72,7 +72,7 @@ def warn_of_reference(reason: str) -> None:
 def fuses(name: str, term: Term) -> bool:
     """Whether this back end computes the term itself."""
     kind = term.kind
-    if name == "reference" or kind._panels is not None:
+    if name == "reference" or kind._panels is not None or kind._has_program():
         return True
     most = _most_columns(name, kind._name)
     for operand, role in kind._roles.items():

@@ -92,7 +92,7 @@ def recall(
         _recalled[:] = [key for key in _recalled if key in _entries]
         known = [(key, entry) for key in _recalled if (entry := _entries.get(key)) is not None]
     for key, entry in reversed(known):
-        if key[0] == question:  # type: ignore[index]
+        if key[0] == question:
             value = _used_again(key, entry, device)
             if all(map(torch.equal, sources, entry.copies)):
                 return value

@@ -51,7 +51,7 @@ def _key_segments(key_ptr: Tensor, keys: int, row_segments: Tensor, of_graph: bo
         warnings.warn(
             "is_causal=True hides the keys j > i with i and j counted over all tokens, not from the starts of "
             "their segments, which key_ptr and ptr put in different places. For another rule, pass mask_mod",
-            stacklevel=5,
+            stacklevel=7,
         )
     return segments
 

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from sizegen import _native
+from sizegen._attention.assembly import assembled
 from sizegen._attention.call import FEATURES, Call, Gradients, Softmax
 from sizegen._attention.plan import Plan, Side
+from sizegen._bias import Term
+from sizegen._formula import listing_of, narrowed
 
 READS_COMPRESSED_PANELS = True
 SIDES: tuple[Side, ...] = ("queries",)
@@ -58,6 +61,16 @@ def _view(tensor: Tensor | None) -> np.ndarray | None:
     return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
+def _as_formula(term: Term, operands: list[Any], trained: frozenset[str] | None) -> dict[str, Any]:
+    program = narrowed(term.program(), term.operands | term.numbers)
+    code = assembled(listing_of(program, term.kind._changes_score, trained), tuple(term.operands))
+    own = [
+        ("code", code.instructions, None, False),
+        ("constants", code.constants_for(term.numbers), None, False),
+    ]
+    return {"name": "formula", "operands": operands + own, "numbers": code.sizes}
+
+
 def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str, Any]:
     arrays.update(
         query=call.query, key=call.key, value=call.value, log_mass=call.log_mass, row_weight=call.row_weight
@@ -70,7 +83,11 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
             (name, _view(tensor), _view(into.get((index, name))), name in roles and roles[name].per == "head")
             for name, tensor in term.in_float32().items()
         ]
-        terms.append({"name": term.kind._name, "operands": operands, "numbers": term.numbers})
+        if term.kind._has_program():
+            trained = frozenset(name for name in roles if (index, name) in into) if into else None
+            terms.append(_as_formula(term, operands, trained))
+        else:
+            terms.append({"name": term.kind._name, "operands": operands, "numbers": term.numbers})
     plan = call.plan("queries", _MODULE.TILE_ROWS, torch.int64, aligned)
     return {
         "arrays": {name: _view(tensor) for name, tensor in arrays.items() if tensor is not None},

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sizegen._attention import torch_node
+from sizegen._attention.arguments import Request
 from sizegen._modes import constant_when_compiled
 
 _MAX_CUDA_HEAD_SIZE = 192  # some GPUs cannot train larger ones
@@ -23,18 +24,28 @@ _MIN_OWN_PAIRS = 2**22
 _MIN_OWN_HALF_PAIRS = 2**15
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-) -> Tensor | None:
-    """Torch's result, or None if the call should stay here. Shapes are those that `arguments` gives."""
+def suits(request: Request) -> bool:
+    """Of a request that is `normalised`."""
+    if (
+        request.backend != "auto"
+        or request.bias is not None
+        or request.pool is not None
+        or request.return_lse
+    ):
+        return False
+    for extra in (
+        request.weights,
+        request.ptr,
+        request.score_mod,
+        request.mask_mod,
+        request.key_ptr,
+        request.key_weights,
+    ):
+        if extra is not None:
+            return False
+    query, key, value, mask, dropout, causal, scale = request[:7]
     shape = query.shape
-    key_heads, keys, value_size = value.shape[-3:]
+    keys, value_size = value.shape[-2:]
     suits_flash = (
         query.dtype != torch.float64
         and shape[-1] == value_size
@@ -45,15 +56,17 @@ def attend(
         and _flash_is_enabled()
     )
     if not suits_flash:
-        return None
-    if query.is_cpu:
-        if dropout > 0 or not _torch_is_faster(query, key, value, shape[-2], keys, value_size):
-            return None
-        if mask is not None and (causal or not _suits_cpu_mask(mask, query, key, value)):
-            return None
-    elif not query.is_cuda or mask is not None or not _suits_cuda(query, key, value, dropout, causal):
-        return None
+        return False
+    if not query.is_cpu:
+        return query.is_cuda and mask is None and _suits_cuda(query, key, value, dropout, causal)
+    if dropout > 0 or not _torch_is_faster(query, key, value, shape[-2], keys, value_size):
+        return False
+    return mask is None or (not causal and _suits_cpu_mask(mask, query, key, value))
 
+
+def attend(request: Request) -> Tensor:
+    query, key, value, mask, dropout, causal, scale = request[:7]
+    shape, key_heads = query.shape, value.shape[-3]
     if len(shape) != 4:
         query, key, value = (tensor.reshape(-1, *tensor.shape[-3:]) for tensor in (query, key, value))
         mask = None if mask is None else mask[None]

@@ -1,15 +1,15 @@
 """The public attention function: it checks its arguments and dispatches."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sizegen._attention import arguments, backends, handover, pooling, streaming
-from sizegen._attention.call import Call, KernelFailure, working_dtype
-from sizegen._bias import Bias, Layout, flatten_batch
-from sizegen._checks import require_pool, require_rate
-from sizegen.rpe import Window
+from sizegen._attention import arguments, handover
+from sizegen._attention.arguments import Request
+from sizegen._attention.prepared import prepare
+from sizegen._bias import Bias
+from sizegen._modes import uncompiled
 
 
 def attention(
@@ -27,6 +27,8 @@ def attention(
     weights: Tensor | None = None,
     ptr: Tensor | None = None,
     backend: str = "auto",
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     key_ptr: Tensor | None = None,
     key_weights: Tensor | None = None,
     return_lse: bool = False,
@@ -53,6 +55,10 @@ def attention(
         ptr: The `(G + 1,)` bounds of a ragged batch, whose inputs are `(H, total, E)`.
         backend: `"auto"`, `"cpu"`, `"triton"` or `"reference"`. A named one runs, or says why it cannot.
             `"auto"` gives a plain SDPA call to torch's flash kernel, where that is faster.
+        score_mod: `score_mod(score, b, h, i, j)` gives a pair's new score from `scale * q_i.k_j`, as in
+            FlexAttention. The masks, `bias` and the masses are added to it. Tensors that it reads get gradients.
+        mask_mod: `mask_mod(b, h, i, j)` is False for a pair that is hidden. In both functions, b counts the
+            flattened batch or the segments, and i and j count over all tokens.
         key_ptr: With `ptr`, the keys' own bounds: segment g of the queries sees segment g of the keys.
         key_weights: In place of `weights`, masses of the keys alone.
         return_lse: Also returns the natural logarithm of each row's sum of `exp(logit)`.
@@ -61,102 +67,18 @@ def attention(
         `(..., H, L, Ev)`; pooled, `(..., H, Ev)`; pooled with `ptr`, `(G, H, Ev)`. With `return_lse`, the pair of
         that and `lse`, which is `(..., H, L)`, at least float32, and -inf for a row with no visible key.
     """
-    require_pool(pool)
-    require_rate("dropout_p", dropout_p)
-    if ptr is not None and attn_mask is not None:
-        raise ValueError("attn_mask cannot be combined with ptr; use weights, is_causal or a bias")
-    if weights is not None and key_weights is not None:
-        raise ValueError("weights and key_weights cannot be combined: weights already weighs the keys")
-    if weights is not None and key_ptr is not None:
-        raise ValueError("with key_ptr, the queries are not the keys: pass key_weights in place of weights")
-    features = arguments.features(query, key, value, enable_gqa)
-    has_heads = query.dim() > 2 or key.dim() > 2 or value.dim() > 2
-    query, key, value = features
-    scale, causal = arguments.scale(scale), bool(is_causal)
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        attn_mask, bias = None, arguments.with_causal_bias(bias, attn_mask, query, key)
-    mask = None if attn_mask is None else arguments.mask(attn_mask, query, key)
+    request = Request(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, bias, pool, weights, ptr, backend,
+        score_mod, mask_mod, key_ptr, key_weights, return_lse,
+    )  # fmt: skip
+    # A function is traced on stand-ins, which torch.compile cannot follow.
+    return _answer(request) if score_mod is None and mask_mod is None else uncompiled(_answer)(request)
 
-    is_plain = bias is None and pool is None and weights is None and ptr is None
-    if backend == "auto" and is_plain and key_ptr is None and key_weights is None and not return_lse:
-        output = handover.attend(query, key, value, mask, dropout_p, causal, scale)
-        if output is not None:
-            return output if has_heads else output.squeeze(-3)
 
-    shape = query.shape
-    batch, queries, keys, dtype = tuple(shape[:-3]), shape[-2], key.shape[-2], working_dtype(query)
-    layout = Layout(batch, shape[-3], queries, keys, causal, query.device, dtype)
-    chosen = backends.choose(backend, query, value)
-    segments, row_segments = arguments.segments(ptr, key_ptr, bias, query, layout)
-    if len(batch) != 1:
-        query, key, value = (flatten_batch(tensor, batch, 3) for tensor in (query, key, value))
-
-    masses = row_masses = log_mass = row_weight = real = None
-    if key_weights is not None:
-        masses = arguments.masses("key_weights", key_weights, segments, layout)
-    elif weights is not None:
-        masses = arguments.masses("weights", weights, segments, layout)
-        row_masses = masses if queries == keys else None
-    if masses is not None:
-        mass, log_mass = flatten_batch(masses.relative, batch, 1), flatten_batch(masses.logarithms, batch, 1)
-        real_keys = mass[:, None, :, None] > 0
-        real = (None if row_masses is None else real_keys), real_keys
-        key, value = key.where(real_keys, 0), value.where(real_keys, 0)  # a hidden NaN would spoil a product
-        if row_masses is not None:
-            query, row_weight = query.where(real_keys, 0), mass
-    value_size = value.shape[3]
-    if return_lse and value_size == 0:  # the kernels take no empty call
-        value = torch.nn.functional.pad(value, (0, 1))
-
-    implied = [] if masses is None else masses.gradient_terms(queries)
-    if (
-        causal and row_segments is not None
-    ):  # unlike the flag, a term keeps its meaning when the call is split
-        causal, implied = False, [*implied, Window(None, 0)]
-    terms, unfused = arguments.logit_summands(
-        bias, mask, layout, real, segments, row_segments, implied, chosen
-    )
-    # The gradient of a row's mass needs that row's output.
-    pools_inside = pool is not None and not return_lse and (row_masses is None or row_masses.ones is None)
-    dropout = 0.0 if dropout_p == 1 else float(dropout_p)
-    call = Call(
-        query=query,
-        key=key,
-        value=value,
-        terms=tuple(terms),
-        scale=shape[-1] ** -0.5 if scale is None else scale,
-        causal=causal,
-        pool=pools_inside,
-        dropout=dropout,
-        seed=torch.randint(2**62, (1,), device=query.device)
-        if dropout > 0 and chosen != "reference"
-        else None,
-        log_mass=log_mass,
-        row_weight=row_weight,
-        segments=segments,
-        row_segments=row_segments,
-        lse=bool(return_lse),
-    )
-    try:
-        output = streaming.attend(call, unfused, chosen)
-    except KernelFailure as failure:
-        if backend != "auto":
-            raise
-        backends.warn_of_reference(str(failure))
-        output = streaming.attend(call, unfused, "reference")
-
-    if len(batch) != 1 and not (pools_inside and ptr is not None):
-        output = output.reshape(*batch, *output.shape[1:])
-    if return_lse:
-        output, lse = output[..., :value_size].contiguous(), output[..., -1].contiguous()
-        lse = lse if masses is None else masses.in_lse(lse, ptr)
-    if pool is not None and pools_inside:
-        output = pooling.of_sum(output, pool, row_masses, ptr, queries)
-    elif pool is not None:
-        output = pooling.of_rows(output, pool, row_masses, ptr)
-    if dropout_p == 1:
-        output = output * 0
-    if not has_heads:
-        output = output.squeeze(-3 if pool is None else -2)
-    output = output if output.dtype == query.dtype else output.to(query.dtype)
-    return (output, lse if has_heads else lse.squeeze(-2)) if return_lse else output
+def _answer(request: Request) -> Any:
+    request, has_heads = arguments.normalised(request)
+    if handover.suits(request):
+        output = handover.attend(request)
+        return output if has_heads else output.squeeze(-3)
+    prepared = prepare(request, has_heads)
+    return prepared.result(prepared.attend())

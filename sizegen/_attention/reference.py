@@ -44,12 +44,13 @@ def _attend_segment(call: Call) -> Tensor:
 def _with_terms(logits: Tensor, call: Call) -> Tensor:
     rows, cols = slice(call.first_row, call.first_row + logits.shape[2]), slice(0, logits.shape[3])
     for term in call.terms:
-        bias = term.formula(rows, cols)
-        logits = (
-            logits.masked_fill(~bias, -math.inf)
-            if bias.dtype == torch.bool
-            else logits + bias.to(logits.dtype)
-        )
+        result = term.formula(rows, cols, logits)
+        if result.dtype == torch.bool:
+            logits = logits.masked_fill(~result, -math.inf)
+        elif term.kind._changes_score:
+            logits = result.to(logits.dtype) + 0 * logits  # the function may ignore the score, or its shape
+        else:
+            logits = logits + result.to(logits.dtype)
     if call.log_mass is not None:
         log_mass = call.log_mass[:, None, None]
         logits = (logits + log_mass).masked_fill(log_mass == -math.inf, -math.inf)

@@ -104,7 +104,8 @@ def _attend_rows(
     if witness is not None:
         witness(values)
     block = call.rows(start, stop)
-    terms = (*map(Dense.term, values), *block.terms, *map(Dense.term, flags))
+    ahead = 1 if block.terms and block.terms[0].kind._changes_score else 0
+    terms = (*block.terms[:ahead], *map(Dense.term, values), *block.terms[ahead:], *map(Dense.term, flags))
     return attend_block(block._replace(terms=terms))
 
 

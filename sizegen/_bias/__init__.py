@@ -3,6 +3,7 @@
 from sizegen._bias.base import Bias, span_of, summands
 from sizegen._bias.dense import Dense
 from sizegen._bias.encoding import KINDS, Encoding
+from sizegen._bias.functions import term_of
 from sizegen._bias.graph_rows import hop_rows, walk_rows
 from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, checked_steps
 from sizegen._bias.integers import checked_types, require_integers
@@ -80,6 +81,7 @@ __all__ = [
     "span_of",
     "summands",
     "table_bound",
+    "term_of",
     "validate_points",
     "visible_columns",
     "walk_rows",

@@ -7,19 +7,16 @@ import torch
 from torch import Tensor
 
 from sizegen._bias.base import Bias
-from sizegen._bias.intervals import Interval
+from sizegen._bias.programs import program_coordinates
 from sizegen._bias.roles import Layout, Role
 from sizegen._bias.term import Term
 from sizegen._checks import require_tensor
+from sizegen._formula import Program
 
 if TYPE_CHECKING:
     from sizegen._bias.graphs import Panels
 
 KINDS: dict[str, type["Encoding"]] = {}
-
-
-def _unbounded(offsets: Interval, **operands: Any) -> Tensor:
-    return torch.full_like(offsets.low, torch.inf)
 
 
 class Encoding(Bias):
@@ -34,12 +31,19 @@ class Encoding(Bias):
     _number_types: ClassVar[dict[str, type]] = {}  # int, float or bool
     _typical_numbers: ClassVar[dict[str, Any]] = {}  # that suit a small call with points in the unit ball
 
+    # (**operands, **numbers): the bias of one pair and head, or a bool that is False to hide it. Each operand is the
+    # vector of its columns, and a per-head one takes computed indices. All that follows is derived from this.
+    _pair: ClassVar[Callable[..., Tensor] | None] = None
+    _program: ClassVar[Program | None] = None  # in its place, for a function that has been traced already
+    _changes_score: ClassVar[bool] = False  # the program's result replaces the score; such a term comes first
+
+    # An encoding with hand-written kernels defines this in place of `_pair`.
     # (rows, cols, **operands, **numbers): the bias `(..., H, rows, cols)`, from operands cut to those tokens.
     # For a second derivative, N tiles take the place of the batch, and `rows` and `cols` are `(N, tokens)` positions.
     _formula: ClassVar[Callable[..., Tensor]]
     # (offsets, **operands, **numbers): no bias on a tile is above this, `(H|1, tiles|1)`.
     # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(H|1, tiles, columns)`.
-    _bound: ClassVar[Callable[..., Tensor]] = staticmethod(_unbounded)
+    _bound: ClassVar[Callable[..., Tensor] | None] = None
     _decays: ClassVar[bool] = False  # whether that bound can fall far enough to be worth a search
     _in_any_order: ClassVar[bool] = True  # or else its kernel needs whole tiles of consecutive tokens
     # Set where kernels read panels of precomputed pairs in place of the term itself.
@@ -81,7 +85,19 @@ class Encoding(Bias):
 
         It may read the operands' values, and so wait for a GPU.
         """
-        return None
+        return term if cls._has_program() and term.program()[-1].dtype == "bool" else None
+
+    @classmethod
+    def _has_program(cls) -> bool:
+        return cls._pair is not None or cls._program is not None
+
+    @classmethod
+    def _coordinates(cls, term: Term) -> tuple[Tensor, Tensor] | None:
+        """Of the queries and the keys. Tokens that are close in these see the same others."""
+        found = {role.per: term.operands[name] for name, role in cls._roles.items() if role.coordinates}
+        if found:
+            return found["query"], found["key"]
+        return program_coordinates(term) if cls._has_program() else None
 
     @classmethod
     def _band(cls, term: Term) -> tuple[int, int] | None:
@@ -112,9 +128,8 @@ class Encoding(Bias):
         own, kind = type(self), self._kind
         if "block" in self.__dict__:
             return False
-        return own is kind or (
-            own.block is kind.block and own._block is kind._block and own._formula is kind._formula
-        )
+        hooks = ("block", "_block", "_formula", "_pair")
+        return own is kind or all(getattr(own, hook, None) is getattr(kind, hook, None) for hook in hooks)
 
     def _term(self, layout: Layout) -> Term:
         kind = self._kind

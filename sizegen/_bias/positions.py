@@ -63,5 +63,5 @@ def warn_if_causal_ignores_start(owner: str, query_start: int, layout: Layout) -
             f"is_causal=True ignores {owner}'s query_start, so the first query sees the first key alone. "
             "To decode against cached keys, pass "
             "attn_mask=torch.nn.attention.bias.causal_lower_right(L, S) in place of is_causal",
-            stacklevel=6,
+            stacklevel=8,
         )

@@ -32,6 +32,10 @@ class Layout(NamedTuple):
     causal: bool
     device: torch.device
     dtype: torch.dtype  # of the logits
+    segments: Tensor | None = (
+        None  # in a ragged batch, the bounds of the queries' segments: int64, on the CPU
+    )
+    key_segments: Tensor | None = None
 
 
 class Role(NamedTuple):
@@ -40,6 +44,7 @@ class Role(NamedTuple):
     dims: int = 0  # of the user's tensor: exactly, if per head, or else at least
     heads: bool = False  # whether a per-token or per-pair operand has an axis of heads
     coordinates: bool = False  # only differences matter, so it must not be rounded before they are taken
+    integer: bool = False  # it keeps its integer dtype
 
     def check(self, owner: str, name: str, tensor: Tensor, layout: Layout) -> None:
         """Raises unless the user's tensor fits the call."""
@@ -101,16 +106,20 @@ class Role(NamedTuple):
         return tensor if real is None else tensor.where(real, 0)
 
 
-def per_head(shape: str, dims: int = 2) -> Role:
-    return Role("head", shape, dims)
+def per_head(shape: str, dims: int = 2, *, integer: bool = False) -> Role:
+    return Role("head", shape, dims, integer=integer)
 
 
-def per_query(shape: str = "", *, heads: bool = False, coordinates: bool = False) -> Role:
-    return Role("query", shape, 2, heads, coordinates)
+def per_query(
+    shape: str = "", *, heads: bool = False, coordinates: bool = False, integer: bool = False
+) -> Role:
+    return Role("query", shape, 2, heads, coordinates, integer)
 
 
-def per_key(shape: str = "", *, heads: bool = False, coordinates: bool = False) -> Role:
-    return Role("key", shape, 2, heads, coordinates)
+def per_key(
+    shape: str = "", *, heads: bool = False, coordinates: bool = False, integer: bool = False
+) -> Role:
+    return Role("key", shape, 2, heads, coordinates, integer)
 
 
 def per_pair(*, heads: bool = False) -> Role:

@@ -7,7 +7,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sizegen._bias.intervals import Interval
 
 # A search asks at every level of its tree. It passes views of its own, which die with it.
-_envelopes = WeakIdKeyDictionary()
+_envelopes, _ranges = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+_MOST_ENVELOPED = 2**18  # columns; the envelopes take 32 bytes for each
 
 
 def look_up(table: Tensor, columns: Tensor) -> Tensor:
@@ -35,3 +36,21 @@ def table_bound(table: Tensor, columns: Interval) -> Tensor:
     first = columns.low[0].nan_to_num(0).clamp(0, last_column).long()
     last = columns.high[0].nan_to_num(last_column).clamp(0, last_column).long()
     return torch.minimum(up_to[:, last], onwards[:, first])
+
+
+def table_range(table: Tensor, columns: Interval) -> Interval:
+    """Of `table[h, low : high + 1]`, in float64, for columns `(H|1, tiles|1)`. It is exact for a single column."""
+    if table not in _ranges:
+        if table.shape[1] > _MOST_ENVELOPED:
+            _ranges[table] = [end.double()[:, None] for end in table.aminmax(dim=1)]
+        else:
+            signed = torch.stack([-table.double(), table.double()])
+            _ranges[table] = signed.cummax(2).values, signed.flip(2).cummax(2).values.flip(2)
+    heads = torch.arange(len(table), device=table.device)[:, None]
+    first, last = (end.clamp(0, table.shape[1] - 1).long() for end in columns)
+    low, high = _ranges[table]
+    if table.shape[1] <= _MOST_ENVELOPED:
+        least, high = torch.minimum(low[:, heads, last], high[:, heads, first])
+        low = -least
+    single = table[heads, first].double()
+    return Interval(single.where(first == last, low), single.where(first == last, high))

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from sizegen._bias.intervals import Interval
 from sizegen._bias.points import near_the_origin
+from sizegen._bias.programs import program_bound, program_of_pair
 from sizegen._bias.roles import Tokens
+from sizegen._formula import Program, evaluate
 from sizegen._modes import without_autocast
 
 if TYPE_CHECKING:
@@ -51,7 +53,12 @@ class Term(NamedTuple):
             if role.coordinates:
                 coordinates.append(name)
                 exact = exact and (own == dtype or (own.is_floating_point and own != torch.float64))
-            if own == dtype or role.per == "whole" or (role.per == "pair" and own != torch.float64):
+            if (
+                own == dtype
+                or role.integer
+                or role.per == "whole"
+                or (role.per == "pair" and own != torch.float64)
+            ):
                 continue
             operands[name] = operands[name].to(dtype)
         if not exact:
@@ -65,24 +72,33 @@ class Term(NamedTuple):
         """The formula on these pairs. A bool result marks the visible ones."""
         return self.take(rows, cols).formula(rows, cols)
 
-    def formula(self, rows: Tokens, cols: Tokens) -> Tensor:
-        """`block`, of a term that holds only those tokens."""
-        with without_autocast(self.tensors()[0].device):
+    def formula(self, rows: Tokens, cols: Tokens, score: Tensor | None = None) -> Tensor:
+        """`block`, of a term that holds only those tokens. One that changes the score needs it."""
+        device = next((x.device for x in (score, *self.tensors()) if x is not None), torch.device("cpu"))
+        with without_autocast(device):
+            if self.kind._has_program():
+                return evaluate(self.program(), self.operands | self.numbers, device, score)
             return self.kind._formula(rows, cols, **self.operands, **self.numbers)
+
+    def program(self) -> Program:
+        """Of a term without hand-written kernels."""
+        return program_of_pair(self) if self.kind._program is None else self.kind._program
 
     def bound(self, offsets: Interval, boxes: Mapping[str, Interval]) -> Tensor:
         """`Encoding._bound`, given the per-token operands' boxes on each tile."""
-        return self.kind._bound(offsets, **{**self.operands, **boxes}, **self.numbers)
+        if self.kind._bound is not None:
+            return self.kind._bound(offsets, **{**self.operands, **boxes}, **self.numbers)
+        if self.kind._has_program():
+            return program_bound(self, offsets, boxes)
+        return torch.full_like(offsets.low, torch.inf)
 
     def coordinates(self) -> tuple[Tensor, Tensor] | None:
-        """Of the queries and the keys. Tokens that are close in these see the same others."""
-        found = {role.per: self.operands[name] for name, role in self.kind._roles.items() if role.coordinates}
-        return (found["query"], found["key"]) if found else None
+        return self.kind._coordinates(self)
 
     def in_float32(self) -> dict[str, Tensor]:
         """The operands for a kernel. Beside float64 coordinates, `<name>_rest` holds what rounding lost."""
         operands = self.operands
-        for name, role in self.kind._roles.items():
+        for name, role in () if self.kind._has_program() else self.kind._roles.items():
             if role.coordinates and operands[name].dtype == torch.float64:
                 rounded = operands[name].float()
                 rest = (operands[name] - rounded).float().nan_to_num_(0, 0, 0)

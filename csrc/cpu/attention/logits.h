@@ -17,7 +17,7 @@ class Logits {
 
   void begin_rows(const Tile& tile);
   void compute(const Tile& tile, float* logits);
-  void differentiate(const Tile& tile, const float* logit_gradients);
+  void differentiate(const Tile& tile, float* logit_gradients);
   void end_rows(const Tile& tile);
   void end_block();
 

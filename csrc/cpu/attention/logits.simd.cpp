@@ -38,8 +38,9 @@ void Logits::compute(const Tile& tile, float* logits) {
   if (context_.problem.causal) past_.hide_others(tile, logits);
 }
 
-void Logits::differentiate(const Tile& tile, const float* logit_gradients) {
-  for (int index = 0; index < term_count_; ++index) terms_[index]->differentiate(tile, logit_gradients);
+// In reverse: a formula that replaces the score turns the logits' gradients into those of the product.
+void Logits::differentiate(const Tile& tile, float* logit_gradients) {
+  for (int index = term_count_ - 1; index >= 0; --index) terms_[index]->differentiate(tile, logit_gradients);
 }
 
 void Logits::end_rows(const Tile& tile) {

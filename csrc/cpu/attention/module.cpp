@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "instruction.h"
 #include "ordering.h"
 #include "passes.h"
 
@@ -50,6 +51,7 @@ Dtype dtype_of(const py::array& array) {
   const char kind = array.dtype().kind();
   const auto bytes = array.itemsize();
   if (kind == 'f' && bytes == 4) return Dtype::kFloat32;
+  if (kind == 'f' && bytes == 8) return Dtype::kFloat64;
   if (kind == 'f' && bytes == 2) return Dtype::kFloat16;
   if (kind == 'i' && bytes == 2) return Dtype::kBfloat16;  // NumPy has no bfloat16
   if (kind == 'i' && bytes == 4) return Dtype::kInt32;
@@ -169,6 +171,12 @@ PYBIND11_MODULE(_attention_cpu, module) {
 #define SIZEGEN_NAME_TERM(unused, name) #name,
   module.attr("TERMS") = std::vector<std::string>{SIZEGEN_FOR_EACH_TERM(SIZEGEN_NAME_TERM, )};
   module.attr("TILE_ROWS") = kTileRows;
+#define SIZEGEN_NAME(name) #name,
+  module.attr("OPERATIONS") = std::vector<std::string>{SIZEGEN_FOR_EACH_OPERATION(SIZEGEN_NAME)};
+  module.attr("TYPES") = std::vector<std::string>{SIZEGEN_FOR_EACH_TYPE(SIZEGEN_NAME)};
+  module.attr("STORES") = std::vector<std::string>{SIZEGEN_FOR_EACH_STORE(SIZEGEN_NAME)};
+  module.attr("TILE_KEYS") = kTileKeys;
+  module.attr("STRIP_KEYS") = kStripKeys;
   module.def("supported_instruction_sets", &sizegen::supported_instruction_sets);
   module.def("forward", &run<run_forward>);
   module.def("backward", &run<run_backward>);

@@ -1,7 +1,7 @@
 """Decides what a call skips: nothing, all but a band, what a cutoff hides, or also what has decayed."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def planned(kernels: Kernels, call: Call, *, by_head: bool = True) -> Call:
     cutoffs = [cutoff for term in terms if (cutoff := term.kind._cutoff(term)) is not None]
     call = _with_band(call, cutoffs)
     leads = [cutoff for cutoff in cutoffs if cutoff.kind._band(cutoff) is None]
-    decays = any(term.kind._decays for term in terms)
+    decays = any(term.kind._decays for term in terms) and not terms[0].kind._changes_score
     if not (leads or decays) or not all(term.kind._in_any_order for term in terms):
         return call
     choice = _Choice(None, visited_pairs(call.shape()))
@@ -89,7 +89,7 @@ def _by_cutoffs(
         return choice.or_else(dense)
 
     kinds = tuple((term.kind, *term.numbers.values()) for term in cutoffs)
-    question = (search.shape, kinds, kernels)
+    question: Any = (search.shape, kinds, kernels)
     others = [x for per, x in operands if x.numel() and not search.is_in_trees(per, x)]
     return cache.recall(question, others, call.query.device, compute, (search.rows, search.keys))
 

@@ -30,7 +30,7 @@ def _tiles(shape: Shape) -> tuple[np.ndarray, np.ndarray]:
 def _draw(shape: Shape, batch: int) -> np.ndarray:
     (areas, tiles), random = _tiles(shape), np.random.default_rng(0)
     start, stop, first, last = tiles[random.choice(len(tiles), _DRAWN + _OWN, p=areas / areas.sum()), :4].T
-    rows, keys = random.integers(start, stop), random.integers(first, last)
+    rows, keys = (random.integers(low, high, len(low)) for low, high in ((start, stop), (first, last)))
     keys[_DRAWN:] = (rows + shape.first_row).clip(first, last - 1)[_DRAWN:]
     return np.stack([random.integers(batch, size=len(rows)), rows, keys, keys - rows - shape.first_row])
 

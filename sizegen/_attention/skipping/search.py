@@ -119,7 +119,7 @@ class Search:
         reordered = outer_tree.is_reordered or inner_tree.is_reordered
         orders = (outer_tree.order, inner_tree.order) if reordered else (None, None)
         visits = torch.nn.functional.pad(inners.start[inner].int(), (0, 1))  # never empty
-        return Plan(tiles, *orders, visits, LEAF << found.level, LEAF << found.level)
+        return Plan(tiles, orders[0], orders[1], visits, LEAF << found.level, LEAF << found.level)
 
     def _boxes_of(self, index: int, name: str) -> Boxes:
         if (index, name) not in self._boxes:

@@ -8,6 +8,7 @@ from sizegen._attention.call import Call, Gradients, Softmax
 from sizegen._attention.plan import Plan, Side
 from sizegen._attention.triton import chips, gradients, outputs, trust
 from sizegen._attention.triton.chips import why_unsuited
+from sizegen._attention.triton.formulas import with_kernels
 from sizegen._attention.triton.gradients import scratch_per_row
 from sizegen._attention.triton.packing import logit_unit
 from sizegen._attention.triton.tuning import tune
@@ -44,9 +45,9 @@ def sifted(call: Call) -> Plan:
 
 def forward(call: Call, state: Softmax | None, pooled: Tensor | None) -> None:
     with chips.selected(call.query.device):
-        outputs.forward(trust.job_for(call), state, pooled)
+        outputs.forward(trust.job_for(with_kernels(call)), state, pooled)
 
 
 def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> None:
     with chips.selected(call.query.device):
-        gradients.backward(trust.job_for(call), state, upstream, into)
+        gradients.backward(trust.job_for(with_kernels(call)), state, upstream, into)

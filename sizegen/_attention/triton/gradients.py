@@ -13,7 +13,7 @@ from sizegen._attention.triton import chips
 from sizegen._attention.triton.launch import Launch, run_fitted, state_views
 from sizegen._attention.triton.packing import Job, as_factor
 from sizegen._attention.triton.tilings import Tiling, padded
-from sizegen.kernels import terms
+from sizegen.kernels import formulas, terms
 from sizegen.kernels.backward import Saved, key_gradients, prepare_keys, prepare_rows, query_gradients
 from sizegen.kernels.structs import View, view
 
@@ -75,6 +75,10 @@ def _summed_by(call: Call, address: Address) -> str:
     return "key" if role.per == "pair" and tensor.shape[2] == 1 and call.segments is None else role.per
 
 
+def _is_of_formula(call: Call, address: Address) -> bool:
+    return not isinstance(address, str) and call.terms[address[0]].kind._has_program()
+
+
 def _table_sums(call: Call, address: Any) -> tuple[ModuleType, bool, int]:
     """For a per-head operand: its term's kernel, whether that keeps sums by tile, and how many in a row."""
     module = terms.module_of(call.terms[address[0]].kind._name)
@@ -86,7 +90,7 @@ def _table_bytes(call: Call) -> int:
     """Of per-head partial sums, for each outer token. A tile has at least 16, unless segments cut it short."""
     total = 0
     for address in call.trained:
-        if call.at(address)[0].per == "head":
+        if call.at(address)[0].per == "head" and not _is_of_formula(call, address):
             module, by_tile, columns = _table_sums(call, address)
             if getattr(module, "SUMS_BY_PASS", False):
                 continue
@@ -101,6 +105,7 @@ class _Partials:
         self.launch, self.call = launch, launch.job.call
         self.pending: list[tuple[Tensor, Tensor]] = []
         self.tables: list[tuple[Tensor, Tensor, ModuleType]] = []
+        self.shared: list[tuple[Tensor, formulas.SharedSums]] = []
         self.views = {address: self._view(address, gradient) for address, gradient in into.items()}
 
     def of_terms(self) -> tuple[Any, ...]:
@@ -121,13 +126,20 @@ class _Partials:
                 # The other sums correct the first, if each row's logit gradients add up to zero.
                 sums = sums[..., 0] if self.call.lse else module.total(sums)
             gradient += sums.sum_to_size(gradient.shape)
+        for gradient, shared in self.shared:
+            gradient += formulas.total(shared)
         for gradient, partials in self.pending:
             batch, heads, tokens, columns = gradient.shape
             grouped = partials.view(-1, batch, heads, partials.shape[1] // heads, *partials.shape[2:])
             gradient += grouped.sum_to_size(1, batch, heads, 1, tokens, columns).view(gradient.shape)
 
-    def _view(self, address: Address, gradient: Tensor) -> View | TensorDescriptor:
+    def _view(self, address: Address, gradient: Tensor) -> View | TensorDescriptor | formulas.SharedSums:
         launch, role = self.launch, self.call.at(address)[0]
+        if role.per == "head" and _is_of_formula(self.call, address):
+            self.shared.append(
+                (gradient, formulas.shared_sums(gradient, torch.are_deterministic_algorithms_enabled()))
+            )
+            return self.shared[-1][1]
         if role.per == "head":
             module, by_tile, columns = _table_sums(self.call, address)
             tiles, tokens = launch.tiles, launch.tokens
@@ -145,7 +157,7 @@ class _Partials:
         if role.per == "pair":
             return view(self._per_token(gradient.mT, launch.splits, launch.tokens, 1))
         tokens, columns = gradient.shape[2:]
-        if not role.heads:
+        if not role.heads or _is_of_formula(self.call, address):
             return view(self._per_token(gradient, launch.splits, tokens, columns))
         if address != "query" or launch.job.tilings.both is None:
             return view(self._per_token(gradient, launch.splits, tokens, padded(columns)), aligned=True)

@@ -73,6 +73,10 @@ def matmul_precision(call: Call) -> str:
 def logit_unit(call: Call) -> float:
     """Logits are kept in base 2, which saves a product, unless a term could overflow that."""
     for term in call.terms:
+        if term.kind._has_program():
+            if term.program()[-1].dtype != "bool":
+                return 1.0
+            continue
         needs_natural_unit = getattr(terms.module_of(term.kind._name), "needs_natural_unit", None)
         if needs_natural_unit is not None and needs_natural_unit(term.operands):
             return 1.0
@@ -88,7 +92,11 @@ def pack(call: Call, chip: Chip, tilings: Tilings, whole: bool, precision: str) 
         operands = dict(term.in_float32())
         for name, role in term.kind._roles.items():
             tensor = term.operands[name]
-            if role.per == "pair":
+            if term.kind._has_program():
+                forms.append(
+                    (tensor.dtype, tensor.shape[-1] == 1, torch.are_deterministic_algorithms_enabled())
+                )
+            elif role.per == "pair":
                 forms.append(
                     (tensor.dtype, tensor.shape[2] == 1, tensor.shape[3] == 1, tensor.stride(3) == 1)
                 )

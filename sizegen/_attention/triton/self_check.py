@@ -20,6 +20,8 @@ _INNER_TILES = 4  # enough to fill a pipeline of three stages, and to go round o
 # Relative to a result's largest entry. These are several times what rounding gives; wrong code errs by far more.
 _FLOAT32_TOLERANCE = 1e-4
 _ROUNDINGS_OF_HALF = 6
+_SMALLEST_SIZE = 1e-30  # a formula may hide every pair
+_FORMULA_TOLERANCE = 1e-2
 
 
 def why_wrong(job: Job) -> str | None:
@@ -45,6 +47,9 @@ def _why_wrong(job: Job) -> str | None:
         tolerance = _ROUNDINGS_OF_HALF * max(
             torch.finfo(call.query.dtype).eps, torch.finfo(torch.float16).eps
         )
+    # A formula is checked on the user's own numbers, which may be undefined or ill-conditioned in places.
+    if has_formula := any(term.kind._has_program() for term in call.terms):
+        tolerance = max(tolerance, _FORMULA_TOLERANCE)
     try:
         with chips.selected(job.call.query.device), torch.no_grad():
             results = _by_kernels(job, call, upstream)
@@ -56,7 +61,11 @@ def _why_wrong(job: Job) -> str | None:
             cause = cause.__cause__
         return ": ".join([type(cause).__name__, *str(cause).strip().splitlines()[-1:]])
     for address, result in results:
-        size = expected[address].abs().max()
+        if has_formula:
+            if not expected["output"].isfinite().all() or not (defined := expected[address].isfinite()).any():
+                continue
+            result, expected[address] = result.cpu().where(defined, 0), expected[address].where(defined, 0)
+        size = expected[address].abs().max().clamp(min=_SMALLEST_SIZE)
         if address != "output" and (call.at(address)[0].per == "head" or result.shape[-1] == 1):
             # A sum over many pairs may cancel; its rounding does not.
             size = size.maximum(expected["query"].norm())
@@ -64,6 +73,8 @@ def _why_wrong(job: Job) -> str | None:
         # Rounding may put a pair on the other side of a kink, which changes the gradients of its two points.
         of_points = address != "output" and call.at(address)[0].coordinates
         error = float(errors.quantile(0.97) if of_points else errors.max())
+        if has_formula:
+            error = float(errors.flatten().kthvalue(-(-9 * errors.numel() // 10)).values)
         if not error <= tolerance:
             name = address if isinstance(address, str) else address[1]
             what = "the output" if address == "output" else f"the gradient of {name}"
@@ -100,8 +111,20 @@ def _miniature(job: Job, generator: torch.Generator) -> Call:
             return values > -1
         return (values.sigmoid() * (table_columns - 1)).round().to(like.dtype)
 
+    def excerpt(role: Role, like: Tensor) -> Tensor:
+        """Random numbers would break what has been proved of a formula's operands."""
+        like, heads = like.detach(), torch.arange(_HEADS, device=like.device)
+        if role.per == "head":
+            return like[heads % len(like)].cpu()
+        own = torch.arange(tokens, device=like.device) % like.shape[2]
+        return like[:1, :, own][:, heads % like.shape[1]].cpu()
+
     def term_like(term: Term) -> Term:
         roles = term.kind._roles
+        if term.kind._has_program():
+            return term._replace(
+                operands={name: excerpt(roles[name], x) for name, x in term.operands.items()}
+            )
         columns = max(
             (x.shape[1] for name, x in term.operands.items() if roles[name].per == "head"), default=1
         )
@@ -160,7 +183,7 @@ def _by_reference(call: Call, generator: torch.Generator) -> tuple[dict[Address,
     upstream = (
         torch.randn(output.shape, generator=generator, dtype=torch.float32).to(call.query.dtype).float()
     )
-    of_leaves = torch.autograd.grad(output, leaves, upstream.double())
+    of_leaves = torch.autograd.grad(output, leaves, upstream.double(), materialize_grads=True)
     return {"output": output.detach(), **dict(zip(addresses, of_leaves, strict=True))}, upstream
 
 

@@ -60,9 +60,9 @@ class Tilings(NamedTuple):
         )
 
     def within(self, side: int) -> "Tilings":
-        return Tilings(
-            *(own and own._replace(outer=min(own.outer, side), inner=min(own.inner, side)) for own in self)
-        )  # type: ignore[arg-type]
+        return Tilings._make(
+            own and own._replace(outer=min(own.outer, side), inner=min(own.inner, side)) for own in self
+        )
 
     def fallbacks(self) -> list["Tilings"]:
         """For kernels that give wrong results. These have no pipeline, and are too small for Hopper's wgmma."""

@@ -2,6 +2,7 @@
 
 from sizegen._bias.base import Bias, span_of, summands
 from sizegen._bias.dense import Dense
+from sizegen._bias.edge_lists import KEY_BITS, NO_PAIR, sorted_edges
 from sizegen._bias.encoding import KINDS, Encoding
 from sizegen._bias.functions import term_of
 from sizegen._bias.graph_rows import hop_rows, walk_rows
@@ -36,7 +37,6 @@ from sizegen._bias.roles import (
     per_query,
     whole,
 )
-from sizegen._bias.sorted_edges import KEY_BITS, NO_PAIR, sorted_edges
 from sizegen._bias.tables import look_up, table_bound, visible_columns
 from sizegen._bias.term import Term
 

@@ -13,7 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "sizegen"
 # From the bottom up. A part may import itself, and the parts of the rows before its own.
 LAYERS = [
     ["_checks", "_modes", "_native", "kernels"],
-    ["_digest", "_machine", "_messages", "_paths"],
+    ["_digest", "_machine", "_messages", "_paths", "_program"],
     ["_formula", "_graph"],
     ["_graph_matrices"],
     ["_bias"],

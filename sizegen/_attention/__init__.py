@@ -29,3 +29,6 @@ __all__ = [
     "usable_device",
     "why_unavailable",
 ]
+
+# Pickles then hold the public names, and outlive a move of the files.
+attention.__module__ = explain.__module__ = set_cache_budget.__module__ = "sizegen"

@@ -1,4 +1,4 @@
-"""The `sizegen` command. Each command imports what it runs only when called, so that --help loads little."""
+"""The `sizegen` command. Each command imports what it runs only when called, so that --help needs no torch."""
 
 from sizegen._cli.app import main
 

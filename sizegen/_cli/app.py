@@ -18,10 +18,15 @@ from sizegen._cli.tune import tune
 _INTERRUPTED = 130
 
 
-class _OneLineErrors(TyperGroup):
-    """Covers every command, those of nested groups too. SIZEGEN_TRACEBACK=1 shows the traceback instead."""
+class _Commands(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        """Typer imports Pydantic for any value but a bool, which would double the time of a command's help."""
+        if option := super().get_help_option(ctx):
+            option.default = False
+        return option
 
     def invoke(self, ctx: Any) -> Any:
+        """An error becomes one line. SIZEGEN_TRACEBACK=1 shows the traceback instead."""
         try:
             return super().invoke(ctx)
         except (typer.Exit, typer.TyperException, BrokenPipeError):
@@ -44,7 +49,7 @@ def _describe(error: BaseException) -> str:
 
 
 app = typer.Typer(
-    cls=_OneLineErrors,
+    cls=_Commands,
     help="Exact attention with relative positional encodings, and size-generalisation experiments.",
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -64,7 +69,7 @@ app.command()(info)
 app.command()(doctor)
 app.command()(tune)
 length.command()(experiments.plateau)
-app.add_typer(length)
+app.add_typer(length, cls=_Commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

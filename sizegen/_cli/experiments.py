@@ -1,5 +1,9 @@
-"""A command for each function of `sizegen.experiments`, which loads on first use."""
+"""A command for each function of `sizegen.experiments`.
 
+That package loads on first use, which takes seconds, so a command parses its lists before it names the package.
+"""
+
+import math
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import sizegen
-from sizegen._checks import require_positive
 from sizegen._cli.options import Json, Reading, Run, grouped, numbers
 from sizegen._cli.output import finish, say, show_result
 
@@ -90,10 +93,11 @@ def sweep(
     whole of SOURCE, a torus by default. Sizes double from 256 to 131,072 (1,048,576 on a GPU),
     or less on costly graphs. The same model with uniform attention is the control.
     """
-    if error is not None:
-        require_positive("--error", error)
+    if error is not None and not 0 < error < math.inf:
+        raise ValueError(f"--error must be positive and finite, not {error}")
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.sweep(
-        sizes=numbers("--sizes", sizes, int),
+        sizes=size_list,
         source=source.load(reading, run),
         runs=runs,
         radius=radius,
@@ -129,8 +133,9 @@ def worst_case(
     output farthest from the whole domain's. Sizes double from 16 to 1,024. The paper's Figure 3 has
     --runs 100 --reference-size 10000, which wants a GPU.
     """
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.worst_case(
-        sizes=numbers("--sizes", sizes, int),
+        sizes=size_list,
         source=source.load(reading, run),
         runs=runs,
         depth=depth,
@@ -164,10 +169,12 @@ def vary(
     Markov chain of correlation V (0,0.5,0.9). Sizes are 32, 128 and 512. sharpness is the Lipschitz constant
     L of the logits (1,4,16,64), on a square or on SOURCE, at sizes up to 8,192.
     """
+    value_list = numbers("--values", values, float if factor in ("sampler", "sharpness") else int)
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.vary(
         factor,
-        values=numbers("--values", values, float if factor in ("sampler", "sharpness") else int),
-        sizes=numbers("--sizes", sizes, int),
+        values=value_list,
+        sizes=size_list,
         source=None if (source, reading) == (Source(), Reading()) else source.load(reading, run),
         runs=runs,
         residual=residual,
@@ -201,10 +208,13 @@ def stability(
     That rate is the paper's rho. The RMS, largest and diagonal errors are measured on samples of SOURCE, the
     smooth graphon by default, for each alpha and walk length. Sizes double from 64 to 1,024.
     """
+    size_list = numbers("--sizes", sizes, int)
+    alpha_list = numbers("--alpha", alpha, float)
+    step_list = numbers("--steps", steps, int)
     result = sizegen.experiments.stability(
-        sizes=numbers("--sizes", sizes, int),
-        alpha=numbers("--alpha", alpha, float),
-        steps=numbers("--steps", steps, int),
+        sizes=size_list,
+        alpha=alpha_list,
+        steps=step_list,
         source=Source(source).load(reading, run, default="smooth"),
         rpe=rpe,
         runs=runs,
@@ -229,10 +239,12 @@ def probe(
     The output is the share of attention that a node gives to its own block of two, with the walk encoding as
     the only logit. Uniform attention cannot give it. Sizes double from 256 to 2,048.
     """
+    alpha_list = numbers("--alpha", alpha, float)
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.probe(
-        alpha=numbers("--alpha", alpha, float),
+        alpha=alpha_list,
         steps=steps,
-        sizes=numbers("--sizes", sizes, int),
+        sizes=size_list,
         runs=runs,
         **run.keywords(),
     )
@@ -258,9 +270,11 @@ def gap(
 
     The paper's model learns the radius of a torus's tube from M clouds of N points.
     """
+    size_list = numbers("--sizes", sizes, int)
+    sample_list = numbers("--samples", samples, int)
     result = sizegen.experiments.gap(
-        sizes=numbers("--sizes", sizes, int),
-        samples=numbers("--samples", samples, int),
+        sizes=size_list,
+        samples=sample_list,
         test_size=test_size,
         runs=runs,
         cap=cap,
@@ -274,7 +288,7 @@ def gap(
 def transfer(
     *,
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="blocks-0.2, blocks-0.5, or a TU data set's folder.")
+        str, Argument(metavar="SOURCE", help="blocks-0.2, blocks-0.5, or a TU or OGB data set's folder.")
     ] = "blocks-0.2",
     sizes: Sizes = None,
     runs: Annotated[int, Option(metavar="N", help="Independent trainings for each encoding.")] = 5,
@@ -293,9 +307,10 @@ def transfer(
     The built-in tasks tell two block models apart, at sizes 64 to 512; their names give the mean edge
     probability. A data set is trained on its smallest half and tested on its largest tenth.
     """
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.transfer(
         source,
-        sizes=numbers("--sizes", sizes, int),
+        sizes=size_list,
         runs=runs,
         rpe=None if rpe is None else [name.strip() for name in rpe.split(",")],
         steps=steps,
@@ -334,10 +349,13 @@ def rank(
     For one attention layer of limited rank and norms: the bound on its Rademacher complexity, an estimate
     from fitting random signs, and the gap between test and training loss.
     """
+    rank_list = numbers("--ranks", ranks, int)
+    size_list = numbers("--sizes", sizes, int)
+    length_list = numbers("--lengths", lengths, int)
     result = sizegen.experiments.rank(
-        ranks=numbers("--ranks", ranks, int),
-        sizes=numbers("--sizes", sizes, int),
-        lengths=numbers("--lengths", lengths, int),
+        ranks=rank_list,
+        sizes=size_list,
+        lengths=length_list,
         runs=runs,
         rpe=rpe,
         cap=cap,
@@ -365,10 +383,12 @@ def plateau(
     run: Run,
 ) -> None:
     """Train on short sequences, and test on long ones."""
+    difficulty_list = numbers("--difficulties", difficulties, int)
+    size_list = numbers("--sizes", sizes, int)
     result = sizegen.experiments.plateau(
         task,
-        difficulties=numbers("--difficulties", difficulties, int),
-        sizes=numbers("--sizes", sizes, int),
+        difficulties=difficulty_list,
+        sizes=size_list,
         test_length=test_length,
         runs=runs,
         train_steps=train_steps,

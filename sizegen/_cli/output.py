@@ -1,12 +1,12 @@
 """Printing. Nothing here reads markup, so file names and other users' text appear as they are."""
 
 import json
+import os
 import shlex
+import sys
 from typing import TYPE_CHECKING, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from sizegen._messages import describe_cell, printable
 
@@ -17,9 +17,12 @@ _FAILURES_SHOWN = 5
 
 
 def say(line: str, style: str = "", *, stderr: bool = False) -> None:
-    console = Console(stderr=stderr, soft_wrap=True)
-    text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(text, style))
+    """`style` is "bold" or a colour. Only a terminal shows it."""
+    encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
+    text = printable(line).encode(encoding, "backslashreplace").decode(encoding)
+    if style and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = typer.style(text, bold=True) if style == "bold" else typer.style(text, fg=style)
+    typer.echo(text, err=stderr)
 
 
 def complain(message: str) -> None:

@@ -1,53 +1,26 @@
 import math
 import shlex
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
-from torch import Tensor
 from typer import Option
 
-from sizegen import rpe
-from sizegen._attention import attention, resolve_backend, tuner, usable_device
-from sizegen._checks import require_count, require_positive
+import sizegen
 from sizegen._cli.options import Json
 from sizegen._cli.output import say, show_json
-from sizegen._graph import Graph
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_EDGES_PER_NODE = 8
+if TYPE_CHECKING:
+    from sizegen._cli.tune_inputs import Inputs
+    from sizegen.rpe import Bias
 
-
-class _Inputs:
-    """Random tensors for one call. Those made by `trained` get a gradient."""
-
-    def __init__(self, tokens: int, heads: int, device: torch.device) -> None:
-        self.tokens, self.heads, self.device = tokens, heads, device
-        self.leaves: list[Tensor] = []
-        self.generator = torch.Generator(device).manual_seed(0)
-
-    def trained(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> Tensor:
-        values = torch.randn((self.heads, *shape), generator=self.generator, device=self.device)
-        self.leaves.append((scale * values).to(dtype).requires_grad_())
-        return self.leaves[-1]
-
-    def points(self) -> Tensor:
-        return torch.rand((self.tokens, 3), generator=self.generator, device=self.device)
-
-    def graph(self) -> Graph:
-        shape = (2, _EDGES_PER_NODE * self.tokens)
-        return Graph(
-            torch.randint(self.tokens, shape, generator=self.generator, device=self.device), self.tokens
-        )
-
-
-_ENCODINGS: dict[str, Callable[[_Inputs], rpe.Bias]] = {
-    "distance": lambda x: rpe.Distance(x.points(), x.trained()),
-    "radial": lambda x: rpe.Radial(x.points(), x.trained(16), 1.0),
-    "offset": lambda x: rpe.Offset(x.trained(257)),
-    "low-rank": lambda x: rpe.LowRank(x.trained(x.tokens, 16), x.trained(x.tokens, 16, scale=0.25)),
-    "shortest-path": lambda x: rpe.ShortestPath(x.graph(), x.trained(18)),
-    "random-walk": lambda x: rpe.RandomWalk(x.graph(), x.trained(1, scale=0.01)),
+_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "float32": "float32", "tf32": "float32"}  # as stored
+_ENCODINGS: dict[str, Callable[["Inputs"], "Bias"]] = {
+    "distance": lambda x: sizegen.rpe.Distance(x.points(), x.trained()),
+    "radial": lambda x: sizegen.rpe.Radial(x.points(), x.trained(16), 1.0),
+    "offset": lambda x: sizegen.rpe.Offset(x.trained(257)),
+    "low-rank": lambda x: sizegen.rpe.LowRank(x.trained(x.tokens, 16), x.trained(x.tokens, 16, scale=0.25)),
+    "shortest-path": lambda x: sizegen.rpe.ShortestPath(x.graph(), x.trained(18)),
+    "random-walk": lambda x: sizegen.rpe.RandomWalk(x.graph(), x.trained(1, scale=0.01)),
 }
 
 
@@ -64,7 +37,7 @@ def tune(
     heads: Annotated[int, Option(metavar="H", help="Over the whole batch.")] = 8,
     head_size: Annotated[int, Option(metavar="E", help="Of queries and keys.")] = 64,
     value_size: Annotated[int | None, Option(metavar="E", help="By default, the head size.")] = None,
-    dtype: Annotated[str, Option(metavar="NAME", help="bfloat16, float16, float32, or tf32.")] = "bfloat16",
+    dtype: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(_DTYPES)}.")] = "bfloat16",
     pool: Annotated[bool, Option("--pool", help='For calls with pool="mean".')] = False,
     causal: Annotated[bool, Option("--causal", help="Time causal calls.")] = False,
     dropout: Annotated[bool, Option("--dropout", help="For calls with dropout.")] = False,
@@ -79,15 +52,22 @@ def tune(
     chip, dtype, head size, encoding, pooling and dropout.
     """
     sums = [_names(text) for text in encodings.split(",")]
+    dtype = dtype.lower()
+    if dtype not in _DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+
+    import torch
+
+    from sizegen._attention import attention, resolve_backend, tuner, usable_device
+    from sizegen._checks import require_count, require_positive
+    from sizegen._cli.tune_inputs import Inputs
+
     sizes = [require_count("--head-size", head_size, maximum=256)] * 2
     sizes.append(head_size if value_size is None else require_count("--value-size", value_size, maximum=256))
     require_count("--tokens", tokens, maximum=2**24)
     require_count("--heads", heads, maximum=2**16)
     require_positive("--seconds", seconds)
-    dtype = dtype.lower()
-    if dtype not in (*_DTYPES, "tf32"):
-        raise ValueError(f"--dtype must be bfloat16, float16, float32 or tf32, not {dtype!r}")
-    stored_as, device = _DTYPES.get(dtype, torch.float32), usable_device("triton")
+    stored_as, device = getattr(torch, _DTYPES[dtype]), usable_device("triton")
     resolve_backend("triton", device, stored_as)
     torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     options: dict[str, Any] = {
@@ -97,7 +77,7 @@ def tune(
     }
 
     def tune_sum(names: list[str]) -> Any:
-        inputs = _Inputs(tokens, heads, device)
+        inputs = Inputs(tokens, heads, device)
         query, key, value = (inputs.trained(tokens, size, dtype=stored_as) for size in sizes)
         parts = [_ENCODINGS[name](inputs) for name in names]
         bias = sum(parts[1:], parts[0]) if parts else None

@@ -29,3 +29,6 @@ __all__ = [
     "walk_rows",
     "why_cuda_unavailable",
 ]
+
+# Pickles then hold the public name, and outlive a move of the files.
+Graph.__module__ = "sizegen"

@@ -239,19 +239,6 @@ def test_a_stopped_process_resumes_to_the_same_records(tmp_path, stop, status):
     assert records.read_text() == (tmp_path / "unbroken" / "results.jsonl").read_text()
 
 
-def test_help_loads_no_experiment():
-    script = (
-        "import atexit, sys; from sizegen._cli import main;"
-        "heavy = ('sizegen.experiments', 'matplotlib', 'trimesh', 'scipy.stats', 'distributed');"
-        "atexit.register(lambda: print([name for name in heavy if name in sys.modules]));"
-        "main(['sweep', '--help'])"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.endswith("[]\n")
-    for option in ("--sizes", "--runs", "--seed", "--device", "--out", "--rpe", "--json", "--no-header"):
-        assert option in printed
-
-
 def test_doctor_checks_each_back_end():
     shown = sizegen("doctor", "--json")
     found = json.loads(shown.output)

@@ -1,6 +1,8 @@
-"""Users' text and counts, as errors, notes, reports and figures give them."""
+"""Users' text, counts and install commands, as errors, notes, reports and figures give them."""
 
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 
 def printable(text: str) -> str:
@@ -16,6 +18,13 @@ def quoted(text: object) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def install_command(extra: str) -> str:
+    """By path, since the name on PyPI is not this project's."""
+    checkout = Path(__file__).parents[1]
+    folder = checkout if (checkout / "pyproject.toml").exists() else "PATH/TO/CHECKOUT"
+    return f"pip install {shlex.quote(f'{folder}[{extra}]')}"
 
 
 def describe_cell(cell: Mapping[str, object]) -> str:

@@ -1,14 +1,13 @@
 """One-line errors. Readers raise ValueError with the cause, and `naming` puts the file in front."""
 
 import importlib.util
-import shlex
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sizegen._messages import printable
+from sizegen._messages import install_command, printable
 
 
 class FileError(ValueError):
@@ -45,6 +44,4 @@ def parsing(format_name: str) -> Iterator[None]:
 
 def require_library(module: str) -> None:
     if importlib.util.find_spec(module) is None:
-        checkout = Path(__file__).parents[2]
-        target = f"{checkout if (checkout / 'pyproject.toml').exists() else 'PATH/TO/sizegen'}[formats]"
-        raise ValueError(f"reading it needs {module}; run: pip install {shlex.quote(target)}")
+        raise ValueError(f"reading it needs {module}; run: {install_command('formats')}")

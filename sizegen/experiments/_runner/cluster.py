@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from sizegen._messages import install_command
 from sizegen.experiments._results.folders import Cell
 from sizegen.experiments._results.result import Failure
 from sizegen.experiments._runner.execute import Outcome, execute
@@ -19,7 +20,7 @@ try:
     import dask
     import distributed
 except ImportError as error:
-    raise ImportError("workers and schedulers need Dask: pip install 'sizegen[dask]'") from error
+    raise ImportError(f"workers and schedulers need Dask; run: {install_command('dask')}") from error
 
 _CONNECT_SECONDS = 10
 

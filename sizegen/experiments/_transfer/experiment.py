@@ -35,7 +35,7 @@ def transfer(
 
     Args:
         source: "blocks-0.2" or "blocks-0.5", which tell two block models of that mean edge probability apart;
-            a list of domains, one a class; or a TU data set's folder, split into its smallest half and its
+            a list of domains, one a class; or a TU or OGB data set's folder, split into its smallest half and its
             largest tenth.
         sizes: Numbers of tokens, by default 64, 128, 256 and 512. Not for a data set.
         runs: Independent trainings, each with its own data and initial weights.

@@ -1,4 +1,4 @@
-"""Classification tasks whose inputs come in several sizes: classes that are domains, or a TU data set."""
+"""Classification tasks whose inputs come in several sizes: classes that are domains, or a TU or OGB data set."""
 
 import os
 from abc import ABC, abstractmethod
@@ -75,7 +75,7 @@ def load(source: TaskSource, sizes: Iterable[int] | None, test_samples: int | No
     folder = user_path("source", source)
     if not folder.is_dir():
         raise ValueError(
-            f"{source}: not a TU data set folder or a built-in task ({', '.join(_EDGE_PROBABILITY)})"
+            f"{source}: not a TU data set folder, an OGB one or a built-in task ({', '.join(_EDGE_PROBABILITY)})"
         )
     if sizes is not None or test_samples is not None:
         raise ValueError(

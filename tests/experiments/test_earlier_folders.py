@@ -24,6 +24,12 @@ CALLS = {
         out=out,
     ),
     "sweep": lambda out: experiments.sweep(sizes=[16], runs=1, out=out),
+    "stability": lambda out: experiments.stability(sizes=[8], runs=1, out=out),
+    "transfer": lambda out: experiments.transfer(
+        sizes=[8], rpe=["walk"], runs=1, train_steps=5, test_samples=10, out=out
+    ),
+    "vary": lambda out: experiments.vary("measure", values=[0], sizes=[8], runs=1, ascent_steps=2, out=out),
+    "worst-case": lambda out: experiments.worst_case(sizes=[8], runs=1, ascent_steps=2, out=out),
 }
 
 

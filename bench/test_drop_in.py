@@ -5,7 +5,6 @@ import importlib.util
 import itertools
 import json
 import os
-import runpy
 import subprocess
 import sys
 import time
@@ -24,7 +23,6 @@ from sizegen import io, rpe
 
 GRAPHS, HEADS, MAX_DISTANCE = 256, 4, 20
 FIXED_COST = 50e-6
-T5_EXAMPLE = Path(__file__).parents[1] / "examples" / "t5_encoder.py"
 
 
 @pytest.fixture(scope="module")
@@ -159,17 +157,16 @@ def t5_in_this_process(implementation, passes, path):
     """Saves the hidden states of 4,096 tokens, and prints the time and the memory that they took."""
     from transformers import T5EncoderModel
 
-    encoder = T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="sdpa").encoder
+    sizegen.hf.register()
+    attention = "sizegen" if implementation == "sizegen" else "sdpa"
+    encoder = T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation=attention).encoder
     encoder.to(torch.float64 if implementation == "float64" else torch.float32)
-    encode = runpy.run_path(str(T5_EXAMPLE))["encode"]
 
     def step(tokens):
         ids = torch.randint(32_000, (1, tokens), generator=torch.Generator().manual_seed(0))
         text = (ids, torch.ones_like(ids))
         with torch.set_grad_enabled(passes == "training"):
-            states = (
-                encode(encoder, *text) if implementation == "sizegen" else encoder(*text).last_hidden_state
-            )
+            states = encoder(*text).last_hidden_state
         if states.requires_grad:
             states.square().sum().backward()
         return states.detach()

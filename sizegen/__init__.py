@@ -16,7 +16,7 @@ if TYPE_CHECKING or not is_the_command():
     from sizegen._graph import Graph
 
 if TYPE_CHECKING:
-    from sizegen import domains, experiments, io
+    from sizegen import domains, experiments, hf, io
     from sizegen.experiments import audit
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "domains",
     "experiments",
     "explain",
+    "hf",
     "io",
     "nn",
     "rpe",

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -22,13 +21,6 @@ def run(capsys, monkeypatch):
         return {label: float(number) for label, number in lines}
 
     return figures
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    """It imports PyPI's `kernels`, which this repository's folder hides when `python -m` puts the root first."""
-    monkeypatch.setattr(sys, "path", sorted(sys.path, key=lambda folder: Path(folder).resolve() == ROOT))
-    return pytest.importorskip("transformers")
 
 
 def test_graph_classification(run):
@@ -50,29 +42,3 @@ def test_point_cloud_segmentation(run):
 
 def test_own_encoding(run):
     assert run("own_encoding") == pytest.approx({"strength": 2, "lag": 3}, abs=0.02)
-
-
-@pytest.mark.usefixtures("transformers")
-def test_t5_encoder(run):
-    assert run("t5_encoder")["largest difference"] < 1e-5
-
-
-def test_t5_has_the_same_states_and_gradients_on_padded_text(transformers):
-    encode = runpy.run_path(str(ROOT / "examples" / "t5_encoder.py"))["encode"]
-    encoder = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small").encoder
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    ledger = " ".join(f"On day {day} the river rose by {day * day % 17} inches." for day in range(30))
-    text = tokenizer(
-        ["Yes.", ledger, "translate English to German: The house is old."], padding=True, return_tensors="pt"
-    )
-    assert text.input_ids.shape[1] > 2 * 128  # past the last bucket on both sides
-
-    theirs = encoder(text.input_ids, text.attention_mask).last_hidden_state
-    ours = encode(encoder, text.input_ids, text.attention_mask)
-    torch.testing.assert_close(ours, theirs)
-
-    first = encoder.block[0].layer[0].SelfAttention
-    leaves = [first.relative_attention_bias.weight, first.q.weight]
-    gradients = (torch.autograd.grad(states.square().sum(), leaves) for states in (ours, theirs))
-    for gradient, expected in zip(*gradients, strict=True):
-        assert (gradient - expected).abs().max() <= 1e-4 * expected.abs().max()

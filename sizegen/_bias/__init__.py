@@ -7,15 +7,15 @@ from sizegen._bias.encoding import KINDS, Encoding
 from sizegen._bias.functions import term_of
 from sizegen._bias.graph_rows import hop_rows, walk_rows
 from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, checked_steps
-from sizegen._bias.integers import checked_types, require_integers
 from sizegen._bias.intervals import Interval
+from sizegen._bias.of_points import OfPoints, Part
+from sizegen._bias.periodic import PERIODIC_ROLES, distance_range, pair_distance
 from sizegen._bias.points import (
     POINT_ROLES,
     ROUNDING,
     distances,
     greatest_distance,
     least_distance,
-    validate_points,
 )
 from sizegen._bias.positions import (
     FARTHEST,
@@ -37,6 +37,7 @@ from sizegen._bias.roles import (
     per_query,
     whole,
 )
+from sizegen._bias.table_checks import checked_knots, checked_types, require_integers, require_interpolation
 from sizegen._bias.tables import look_up, table_bound, visible_columns
 from sizegen._bias.term import Term
 
@@ -46,6 +47,7 @@ __all__ = [
     "KEY_BITS",
     "KINDS",
     "NO_PAIR",
+    "PERIODIC_ROLES",
     "POINT_ROLES",
     "ROUNDING",
     "Bias",
@@ -54,13 +56,17 @@ __all__ = [
     "Interval",
     "Layout",
     "OfGraph",
+    "OfPoints",
     "Panels",
+    "Part",
     "Role",
     "Term",
     "Tokens",
     "adjacency_of",
+    "checked_knots",
     "checked_steps",
     "checked_types",
+    "distance_range",
     "distances",
     "flatten_batch",
     "greatest_distance",
@@ -68,6 +74,7 @@ __all__ = [
     "least_distance",
     "look_up",
     "offsets_of",
+    "pair_distance",
     "per_head",
     "per_key",
     "per_pair",
@@ -75,6 +82,7 @@ __all__ = [
     "position_of",
     "positions_of",
     "require_integers",
+    "require_interpolation",
     "require_position",
     "shifted_in_runs",
     "sorted_edges",
@@ -82,7 +90,6 @@ __all__ = [
     "summands",
     "table_bound",
     "term_of",
-    "validate_points",
     "visible_columns",
     "walk_rows",
     "warn_if_causal_ignores_start",

@@ -1,43 +1,66 @@
 """The encoding that is linear in the distance between points."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sizegen._bias import (
+    PERIODIC_ROLES,
     POINT_ROLES,
     Encoding,
     Interval,
+    OfPoints,
+    Part,
+    Term,
+    distance_range,
     distances,
     greatest_distance,
     least_distance,
+    pair_distance,
     per_head,
-    validate_points,
 )
 
+_WEIGHT = per_head("(H,)", dims=1)
 
-class Distance(Encoding, name="distance"):
+
+class _PeriodicDistance(Encoding, name="periodic_distance"):
+    _roles: ClassVar = {**PERIODIC_ROLES, "weight": _WEIGHT}
+    _decays = True
+
+    @staticmethod
+    def _pair(weight: Tensor, **geometry: Tensor) -> Tensor:
+        return weight[0] * pair_distance(geometry)
+
+    @staticmethod
+    def _bound(offsets: Interval, weight: Tensor, **geometry: Any) -> Tensor:
+        return weight * torch.where(weight < 0, *distance_range(geometry))
+
+
+class Distance(OfPoints, name="distance"):
     """`weight[h] * norm(x_i - x_j)`. With one coordinate and negative weights, this is ALiBi.
 
     Args:
         points: `(n, c)` or `(*batch, n, c)`.
         weight: `(H,)`.
         key_points: The keys' points, for cross attention; by default `points`.
+        cell: Makes space periodic. Its rows are the lattice vectors: `(c, c)`, `(*batch, c, c)` or, with `ptr`,
+            `(G, c, c)`. With `f = (x_i - x_j) @ inv(cell)`, the distance is `norm((f - round(f)) @ cell)`. That
+            is the nearest image's, unless the cell is skewed and that image is beyond half its least height.
     """
 
-    _roles: ClassVar = {**POINT_ROLES, "weight": per_head("(H,)", dims=1)}
+    _roles: ClassVar = {**POINT_ROLES, "weight": _WEIGHT}
     _decays = True
 
-    def __init__(self, points: Tensor, weight: Tensor, *, key_points: Tensor | None = None) -> None:
-        self.points = points
-        self.key_points = points if key_points is None else key_points
+    def __init__(
+        self, points: Tensor, weight: Tensor, *, key_points: Tensor | None = None, cell: Tensor | None = None
+    ) -> None:
+        self._keep(points, key_points, cell=cell)
         self.weight = weight
         Distance._validate(self)
 
-    def _validate(self) -> None:
-        super()._validate()
-        validate_points(self.points, self.key_points)
+    def _with_options(self, part: Part) -> Term:
+        return Term(_PeriodicDistance, self._geometry(part) | {"weight": self.weight}, {})
 
     @staticmethod
     def _formula(rows: slice, cols: slice, points: Tensor, key_points: Tensor, weight: Tensor) -> Tensor:

@@ -60,7 +60,9 @@ class Edges(Encoding, name="edges"):
         Edges._roles["table"].check("Edges", "values", self.values.T, layout)
         if layout.queries > _MOST_TOKENS or layout.keys > _MOST_TOKENS:
             raise ValueError(f"Edges takes at most {_MOST_TOKENS:,} tokens")
-        entries, pairs, starts = sorted_edges(self.edge_index, layout.queries, layout.keys, None, None)
+        entries, pairs, starts = sorted_edges(
+            self.edge_index, layout.queries, layout.keys, layout.segments, layout.key_segments
+        )
         values = self.values.T.to(layout.dtype)
         table = values.new_zeros(values.shape[0], pairs.shape[0])
         table = table.scatter_add(1, entries.expand_as(values), values)

@@ -2,27 +2,65 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from sizegen._bias import (
+    PERIODIC_ROLES,
     POINT_ROLES,
     ROUNDING,
     Encoding,
     Interval,
     Layout,
+    OfPoints,
+    Part,
     Term,
+    distance_range,
     distances,
     least_distance,
-    validate_points,
+    pair_distance,
 )
 
 _SMOOTH_FLOAT32_RADII = (1e-15, 1e15)  # the kernels divide by the square
 
 
-class Within(Encoding, name="within"):
+class _Ball(Encoding):
+    """What `Within` is with a cell and without."""
+
+    _number_types: ClassVar = {"radius": float, "smooth": bool}
+    _typical_numbers: ClassVar = {"radius": 1.25}
+
+    @staticmethod
+    def _at(lengths: Tensor, radius: Any, smooth: bool) -> Tensor:
+        inside = lengths < radius if smooth else lengths <= radius
+        if smooth:  # the sine of what is left keeps its digits near the edge, and its sign
+            bias = 2 * (math.pi / 2 * (1 - torch.where(inside, lengths, 0) / radius)).sin().log()
+        else:  # zeros that stay in the graph, for a smooth radius of 0 or infinity
+            bias = torch.where(inside, 0, lengths)
+        return torch.where(inside, bias, -torch.inf)
+
+    @classmethod
+    def _cutoff(cls, term: Term) -> Term | None:
+        radius = term.numbers["radius"] * (1 + ROUNDING * term.numbers["smooth"])
+        return None if radius == math.inf else hard_radius(term.operands, radius)
+
+
+class _PeriodicWithin(_Ball, name="periodic_within"):
+    _roles: ClassVar = PERIODIC_ROLES
+
+    @staticmethod
+    def _pair(radius: Tensor, smooth: bool, **geometry: Tensor) -> Tensor:
+        return _Ball._at(pair_distance(geometry), radius, smooth)
+
+    @staticmethod
+    def _bound(offsets: Interval, radius: float, smooth: bool, **geometry: Interval) -> Tensor:
+        return torch.where(distance_range(geometry).low > radius, -torch.inf, 0)
+
+
+class Within(OfPoints, _Ball, name="within"):
     """0 where `norm(x_i - x_j) <= radius`, and -inf elsewhere. The time follows the number of neighbours.
 
     Args:
@@ -31,24 +69,27 @@ class Within(Encoding, name="within"):
         key_points: The keys' points, for cross attention; by default `points`.
         smooth: Gives `2 log cos(pi r / (2 radius))` at a distance r inside the radius. A pair's weight then
             fades to 0, so the output is continuous in the points, and they get a gradient.
+        cell: Makes space periodic, as in `Distance`. The radius may be at most half the cell's least height.
     """
 
     _roles: ClassVar = POINT_ROLES
-    _number_types: ClassVar = {"radius": float, "smooth": bool}
-    _typical_numbers: ClassVar = {"radius": 1.25}
 
     def __init__(
-        self, points: Tensor, radius: float, *, key_points: Tensor | None = None, smooth: bool = False
+        self,
+        points: Tensor,
+        radius: float,
+        *,
+        key_points: Tensor | None = None,
+        smooth: bool = False,
+        cell: Tensor | None = None,
     ) -> None:
-        self.points = points
-        self.key_points = points if key_points is None else key_points
+        self._keep(points, key_points, cell=cell)
         self.radius = radius
         self.smooth = smooth
         Within._validate(self)
 
     def _validate(self) -> None:
         super()._validate()
-        validate_points(self.points, self.key_points)
         if isinstance(self.radius, Tensor):
             raise TypeError("radius must be a number, not a tensor: it gets no gradient")
         if not isinstance(self.radius, (numbers.Real, torch.SymFloat, torch.SymInt)):
@@ -73,17 +114,16 @@ class Within(Encoding, name="within"):
     def _numbers(self) -> dict[str, Any]:
         return {"radius": float(self.radius), "smooth": self._fades()}
 
+    def _with_options(self, part: Part) -> Term:
+        operands = self._geometry(part, float(self.radius))
+        operands = {name: x if self.smooth else x.detach() for name, x in operands.items()}
+        return Term(_PeriodicWithin, operands, Within._numbers(self))
+
     @staticmethod
     def _formula(
         rows: slice, cols: slice, points: Tensor, key_points: Tensor, radius: float, smooth: bool
     ) -> Tensor:
-        lengths = distances(points, key_points, points.dtype)
-        inside = lengths < radius if smooth else lengths <= radius
-        if smooth:  # the sine of what is left keeps its digits near the edge, and its sign
-            bias = 2 * (math.pi / 2 * (1 - lengths.where(inside, 0) / radius)).sin().log()
-        else:  # zeros that stay in the graph, for a smooth radius of 0 or infinity
-            bias = lengths.masked_fill(inside, 0)
-        return bias.masked_fill(~inside, -torch.inf)
+        return _Ball._at(distances(points, key_points, points.dtype), radius, smooth)
 
     @staticmethod
     def _bound(
@@ -91,14 +131,8 @@ class Within(Encoding, name="within"):
     ) -> Tensor:
         return torch.where(least_distance(points, key_points) > radius * (1 + ROUNDING), -torch.inf, 0)
 
-    @classmethod
-    def _cutoff(cls, term: Term) -> Term | None:
-        radius = term.numbers["radius"] * (1 + ROUNDING * term.numbers["smooth"])
-        return None if radius == math.inf else cls._hard(term, radius)
 
-    @classmethod
-    def _hard(cls, term: Term, radius: float) -> Term:
-        """On the points of another term."""
-        return Term(
-            cls, {name: term.operands[name] for name in cls._roles}, {"radius": radius, "smooth": False}
-        )
+def hard_radius(operands: Mapping[str, Tensor], radius: float) -> Term:
+    """`Within`, on the points and any cell among another term's operands."""
+    kind = _PeriodicWithin if "cell" in operands else Within
+    return Term(kind, {name: operands[name] for name in kind._roles}, {"radius": radius, "smooth": False})

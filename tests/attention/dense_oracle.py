@@ -1,11 +1,13 @@
 """Attention on whole L x S matrices, sharing no code with the package, and a comparison against it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.interpolate
 import scipy.sparse
 import scipy.sparse.csgraph
 import torch
@@ -25,43 +27,82 @@ class Encoding(NamedTuple):
     dense: Callable  # tensors -> the whole bias matrix
 
 
-def pair_distances(x, y):
-    """With every derivative 0 at distance 0, where the norm's second is NaN."""
-    difference = x[..., :, None, :] - y[..., None, :, :]
-    apart = difference.any(-1)
-    return torch.linalg.vector_norm(difference.where(apart[..., None], 1), dim=-1).where(apart, 0)
+def pair_distances(x, y=None, cell=None):
+    """With a cell, by the minimum image convention. One with a matrix for each row of x serves a ragged batch."""
+    differences = x[..., :, None, :] - (x if y is None else y)[..., None, :, :]
+    if cell is not None:
+        cell = cell if cell.ndim == 3 and x.ndim == 2 else cell.unsqueeze(-3)
+        fractions = differences @ cell.inverse()
+        differences = (fractions - fractions.round()) @ cell
+    apart = (differences != 0).any(-1)  # a norm's second derivative is NaN at 0
+    return torch.linalg.vector_norm(differences.where(apart[..., None], 1), dim=-1).where(apart, 0)
 
 
-def _points(rows, cols, batch, dims):
-    points = {"points": torch.rand(*batch, rows, dims)}
-    return points if rows == cols else {**points, "key_points": torch.rand(*batch, cols, dims)}
+def _points(rows, cols, batch, dims, periodic=False):
+    counts = {"points": rows} if rows == cols else {"points": rows, "key_points": cols}
+    if not periodic:
+        return {name: torch.rand(*batch, count, dims) for name, count in counts.items()}
+    # Over three skewed cells along each axis. No two are half a cell apart, where the distance jumps; nor are
+    # two images of each other, where it has a kink.
+    cell = 2 * torch.eye(dims) + (torch.rand(*batch, dims, dims) - 0.5) * 2 / dims
+    sites = torch.rand(*batch, 1201, dims).argsort(-2)[..., : sum(counts.values()), :]
+    points = (sites / 1201 + torch.randint_like(sites, -1, 2)) @ cell
+    return dict(zip(counts, points.split(list(counts.values()), -2), strict=True)) | {"cell": cell}
 
 
-def distance(heads, rows, cols, batch=(), dims=3):
-    def dense(weight, points, key_points=None):
-        lengths = pair_distances(points, points if key_points is None else key_points)
-        return weight[:, None, None] * lengths.unsqueeze(-3)
+def distance(heads, rows, cols, batch=(), dims=3, periodic=False):
+    def dense(weight, points, key_points=None, cell=None):
+        return weight[:, None, None] * pair_distances(points, key_points, cell).unsqueeze(-3)
 
     return Encoding(
-        {"weight": 2 * torch.randn(heads), **_points(rows, cols, batch, dims)}, rpe.Distance, dense
+        {"weight": 2 * torch.randn(heads), **_points(rows, cols, batch, dims, periodic)}, rpe.Distance, dense
     )
 
 
-def radial(heads, rows, cols, batch=(), dims=3, knots=7, cutoff=0.9):
-    def dense(table, points, key_points=None):
-        lengths = pair_distances(points, points if key_points is None else key_points).clamp(max=cutoff)
-        hats = (1 - (lengths[..., None] * ((knots - 1) / cutoff) - torch.arange(knots)).abs()).relu()
+def _cubic_basis(position, knots):
+    """What each knot weighs at these positions, from SciPy's Hermite splines; differentiable."""
+    slopes = np.gradient(np.eye(knots), axis=0)
+    slopes[[0, -1]] = 0
+    spline = scipy.interpolate.CubicHermiteSpline(np.arange(knots), np.eye(knots), slopes)
+    piece = position.detach().nan_to_num().long().clamp(max=knots - 2)
+    powers = torch.from_numpy(spline.c).to(position.dtype)[:, piece]
+    return functools.reduce(lambda total, own: total * (position - piece)[..., None] + own, powers)
+
+
+def radial(heads, rows, cols, batch=(), dims=3, knots=7, cutoff=0.9, periodic=False, types=0, cubic=False):
+    of_rows = torch.randint(types, (*batch, rows)) if types else None
+    of_keys = torch.randint(types, (*batch, cols)) if types and rows != cols else of_rows
+
+    def dense(table, points, key_points=None, cell=None):
+        position = pair_distances(points, key_points, cell).clamp(max=cutoff) * ((knots - 1) / cutoff)
+        if cubic:
+            basis = _cubic_basis(position, knots)
+        else:
+            basis = (1 - (position[..., None] - torch.arange(knots)).abs()).relu()
+
+        def read(table):
+            if not types:
+                return torch.einsum("...ijt,ht->...hij", basis, table)
+            left, right = (torch.eye(types, dtype=table.dtype)[z] for z in (of_rows, of_keys))
+            pairs = torch.einsum("...ia,habt,...jb->...hijt", left, table, right)
+            return (pairs * basis.unsqueeze(-4)).sum(-1)
+
         hides = table == -math.inf
-        bias = torch.einsum("...ijt,ht->...hij", hats, table.masked_fill(hides, 0))
-        return bias.masked_fill(torch.einsum("...ijt,ht->...hij", hats, hides.to(hats)) > 0, -math.inf)
+        return read(table.masked_fill(hides, 0)).masked_fill(read(hides.to(table)) > 0, -math.inf)
 
-    tensors = {"table": torch.randn(heads, knots), **_points(rows, cols, batch, dims)}
-    return Encoding(tensors, lambda **t: rpe.Radial(**t, cutoff=cutoff), dense)
+    def make(table, **tensors):
+        options = {"types": of_rows.to(table.device), "key_types": of_keys.to(table.device)} if types else {}
+        return rpe.Radial(
+            table=table, **tensors, cutoff=cutoff, interpolation="cubic" if cubic else "linear", **options
+        )
+
+    table = torch.randn(heads, types, types, knots) if types else torch.randn(heads, knots)
+    return Encoding({"table": table, **_points(rows, cols, batch, dims, periodic)}, make, dense)
 
 
-def within(heads, rows, cols, batch=(), dims=3, radius=0.6, smooth=False, points=None):
-    def dense(points, key_points=None):
-        lengths = pair_distances(points, points if key_points is None else key_points).unsqueeze(-3)
+def within(heads, rows, cols, batch=(), dims=3, radius=0.6, smooth=False, points=None, periodic=False):
+    def dense(points, key_points=None, cell=None):
+        lengths = pair_distances(points, key_points, cell).unsqueeze(-3)
         bias = (
             2 * (math.pi / 2 * lengths.where(lengths < radius, 0) / radius).cos().log()
             if smooth
@@ -69,10 +110,27 @@ def within(heads, rows, cols, batch=(), dims=3, radius=0.6, smooth=False, points
         )
         return bias.masked_fill(lengths > radius, -math.inf)
 
-    points = _points(rows, cols, batch, dims) if points is None else {"points": points}
+    points = _points(rows, cols, batch, dims, periodic) if points is None else {"points": points}
     if smooth:
         return Encoding(points, lambda **t: rpe.Within(**t, radius=radius, smooth=True), dense)
     return with_fixed(Encoding(points, lambda **t: rpe.Within(**t, radius=radius), dense), **points)
+
+
+def grid(heads, rows, cols, batch=(), reaches=(3, 3, 3), joint=False, side=9):
+    coords = torch.randint(-4, side - 4, (*batch, rows, len(reaches)))
+    key_coords = coords if rows == cols else torch.randint(-4, side - 4, (*batch, cols, len(reaches)))
+    offsets = (key_coords[..., None, :, :] - coords[..., :, None, :]).unbind(-1)
+    index = [own.clamp(-reach, reach) + reach for own, reach in zip(offsets, reaches, strict=True)]
+
+    def dense(table):
+        bias = table[:, *index] if joint else sum(table[:, axis, own] for axis, own in enumerate(index))
+        return bias.movedim(0, -3)
+
+    def make(table):
+        return rpe.Grid(coords.to(table.device), table, key_coords=key_coords.to(table.device), joint=joint)
+
+    sides = [2 * reach + 1 for reach in reaches]
+    return Encoding({"table": torch.randn(heads, *(sides if joint else (len(sides), sides[0])))}, make, dense)
 
 
 def with_fixed(encoding, **fixed):

@@ -92,6 +92,18 @@ def test_in_blocks_of_rows(target, small_blocks, bounds):
     check(target, *features((), 2, 150, 150), bias, oracle.custom(2, 150, 150), ptr=ptr)
 
 
+def test_ragged_cross_attention(target):
+    ptr, key_ptr = torch.tensor([0, 5, 5, 9, 80]), torch.tensor([0, 70, 73, 73, 90])
+    edge_index = (torch.block_diag(*map(torch.rand, ptr.diff(), key_ptr.diff())) > 0.8).nonzero().T
+    check(target, *features((), 2, 80, 90), listed(edge_index, 2, 80, 90), ptr=ptr, key_ptr=key_ptr)
+
+
+def test_an_edge_between_segments_is_refused():
+    bias = rpe.Edges(torch.tensor([[0, 3], [1, 1]]), torch.ones(2, 1))
+    with pytest.raises(ValueError, match=r"edge \(3, 1\) leads from segment 2 to segment 0"):
+        sizegen.attention(*features((), 1, 4, 4), bias=bias, ptr=torch.tensor([0, 2, 2, 4]))
+
+
 def test_minus_infinity_hides_and_nan_in_padding_is_harmless(target):
     edge_index = torch.tensor([[0, 1, 2, 3], [1, 3, 0, 0]], device=target.device)
     values = torch.tensor([[-math.inf], [math.nan], [math.log(2)], [math.nan]], device=target.device)

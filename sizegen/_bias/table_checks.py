@@ -1,4 +1,4 @@
-"""Checks of the integers by which an encoding reads its table."""
+"""Checks of tables, and of the integers that index them. As torch ops, they let `torch.compile` trace past."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,15 @@ from sizegen._modes import OP_TAGS
 torch.library.define(
     "sizegen::checked_types", "(Tensor types, SymInt count, str name) -> Tensor", tags=OP_TAGS
 )
+torch.library.define("sizegen::checked_knots", "(Tensor table) -> Tensor", tags=OP_TAGS)
+checked_knots = torch.ops.sizegen.checked_knots.default
 checked_types = torch.ops.sizegen.checked_types.default
+
+
+def require_interpolation(interpolation: str) -> str:
+    if interpolation not in ("linear", "cubic"):
+        raise ValueError(f"interpolation must be 'linear' or 'cubic', not {interpolation!r}")
+    return interpolation
 
 
 def require_integers(name: str, value: Tensor) -> None:
@@ -18,7 +26,7 @@ def require_integers(name: str, value: Tensor) -> None:
 
 @torch.library.impl("sizegen::checked_types", "default")
 def _checked_types(types: Tensor, count: int, name: str) -> Tensor:
-    """`types` as int32, once each is known to be below `count`. As a torch op, it lets `torch.compile` trace past."""
+    """`types` as int32, once each is known to be below `count`."""
     types = types.long()
     lowest, highest = torch.stack(types.aminmax()).tolist() if types.numel() else (0, -1)
     if lowest < 0 or highest >= count:
@@ -31,3 +39,16 @@ def _checked_types(types: Tensor, count: int, name: str) -> Tensor:
 @torch.library.register_fake("sizegen::checked_types")
 def _checked_types_shape(types: Tensor, count: int, name: str) -> Tensor:
     return types.new_empty(types.shape, dtype=torch.int32)
+
+
+@torch.library.impl("sizegen::checked_knots", "default")
+def _checked_knots(table: Tensor) -> Tensor:
+    """A zero to add to the table, or a compiler would drop the check."""
+    if not table.isfinite().all():
+        raise ValueError("cubic interpolation needs finite knots; to hide far pairs, add rpe.Within")
+    return table.new_zeros(())
+
+
+@torch.library.register_fake("sizegen::checked_knots")
+def _checked_knots_shape(table: Tensor) -> Tensor:
+    return table.new_empty(())

@@ -7,6 +7,7 @@ cheap to make, so make it in each forward pass. In every shape, H is 1 or the qu
 from sizegen._bias import Bias
 from sizegen.rpe._distance import Distance
 from sizegen.rpe._edges import Edges
+from sizegen.rpe._grid import Grid
 from sizegen.rpe._low_rank import LowRank
 from sizegen.rpe._offset import Offset
 from sizegen.rpe._radial import Radial
@@ -19,6 +20,7 @@ __all__ = [
     "Bias",
     "Distance",
     "Edges",
+    "Grid",
     "LowRank",
     "Offset",
     "Radial",

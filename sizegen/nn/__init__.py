@@ -4,6 +4,7 @@ from sizegen.nn._bounded import _BoundedLinear
 from sizegen.nn._encodings import (
     Distance,
     Edges,
+    Grid,
     LowRank,
     Offset,
     Radial,
@@ -19,6 +20,7 @@ from sizegen.nn._transformer import Transformer
 __all__ = [
     "Distance",
     "Edges",
+    "Grid",
     "LowRank",
     "MultiheadAttention",
     "Offset",

@@ -5,20 +5,19 @@ arguments of `forward` that `Transformer` supplies.
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from sizegen import rpe
-from sizegen._bias import checked_steps, checked_types, require_integers
+from sizegen._bias import checked_steps, checked_types, require_integers, require_interpolation
 from sizegen._checks import require_count, require_positive, require_tensor
 from sizegen._graph import Graph
 from sizegen._modes import without_autocast
 
 
 class _Encoding(nn.Module):
-    inputs: ClassVar[tuple[str, ...]] = ()
+    inputs: tuple[str, ...] = ()
 
     def __init__(self, num_heads: int, **settings: object) -> None:
         super().__init__()
@@ -37,33 +36,120 @@ class _Encoding(nn.Module):
         return ", ".join(f"{name}={value}" for name, value in self._settings.items())
 
 
+def _read_also(module: "Distance | Radial | Within", **wanted: bool) -> None:
+    """Adds to the module's `inputs`, which a subclass may have changed."""
+    if any(wanted.values()):
+        module.inputs = (*module.inputs, *[name for name in wanted if wanted[name]])
+
+
+def _checked_cell(module: nn.Module, cell: Tensor | None) -> Tensor | None:
+    if cell is None and "cell" in vars(module).get("inputs", ()):
+        raise TypeError(f"a periodic {type(module).__name__} needs cell=")
+    return cell
+
+
+def _unless_default(**settings: object) -> dict[str, object]:
+    return {name: value for name, value in settings.items() if value not in (None, False, "linear")}
+
+
 class Distance(_Encoding):
-    """A learned multiple of the distance between points. `weight` is `(num_heads,)`."""
+    """A learned multiple of the distance between points. `weight` is `(num_heads,)`.
 
-    inputs = ("points",)
+    If it is `periodic`, it needs a `cell`, which `Transformer` then supplies.
+    """
 
-    def __init__(self, num_heads: int) -> None:
-        super().__init__(num_heads)
+    inputs: tuple[str, ...] = ("points",)
+
+    def __init__(self, num_heads: int, *, periodic: bool = False) -> None:
+        super().__init__(num_heads, **_unless_default(periodic=periodic))
         self.weight = self._zeros()
+        _read_also(self, cell=periodic)
 
-    def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Distance:
-        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
-        return rpe.Distance(points, self.weight, key_points=key_points)
+    def forward(
+        self, points: Tensor, key_points: Tensor | None = None, *, cell: Tensor | None = None
+    ) -> rpe.Distance:
+        """Takes `(n, c)` or `(*batch, n, c)` points, the keys' own for cross attention, and any periodic cell."""
+        return rpe.Distance(points, self.weight, key_points=key_points, cell=_checked_cell(self, cell))
 
 
 class Radial(_Encoding):
-    """A learned piecewise-linear function of distance, constant past `cutoff`. `table` is `(num_heads, knots)`."""
+    """A learned function of distance, constant past `cutoff`, and interpolated as in `sizegen.rpe.Radial`.
 
-    inputs = ("points",)
+    `table` is `(num_heads, knots)`; or, with `num_types` Z, `(num_heads, Z, Z, knots)`, and it then needs `types`.
+    If it is `periodic`, it needs a `cell`. `Transformer` supplies both.
+    """
 
-    def __init__(self, num_heads: int, cutoff: float, knots: int = 16) -> None:
-        super().__init__(num_heads, cutoff=cutoff, knots=knots)
+    inputs: tuple[str, ...] = ("points",)
+    _interpolation = "linear"  # for older pickles
+
+    def __init__(
+        self,
+        num_heads: int,
+        cutoff: float,
+        knots: int = 16,
+        *,
+        num_types: int | None = None,
+        interpolation: str = "linear",
+        periodic: bool = False,
+    ) -> None:
+        options = _unless_default(num_types=num_types, interpolation=interpolation, periodic=periodic)
+        super().__init__(num_heads, cutoff=cutoff, knots=knots, **options)
         self.cutoff = require_positive("cutoff", cutoff)
-        self.table = self._zeros(require_count("knots", knots, 2))
+        self._interpolation = require_interpolation(interpolation)
+        by_type = [] if num_types is None else 2 * [require_count("num_types", num_types)]
+        self.table = self._zeros(*by_type, require_count("knots", knots, 2))
+        _read_also(self, cell=periodic, types=num_types is not None)
 
-    def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Radial:
-        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
-        return rpe.Radial(points, self.table, self.cutoff, key_points=key_points)
+    def forward(
+        self,
+        points: Tensor,
+        key_points: Tensor | None = None,
+        *,
+        cell: Tensor | None = None,
+        types: Tensor | None = None,
+        key_types: Tensor | None = None,
+    ) -> rpe.Radial:
+        """Takes `(n, c)` or `(*batch, n, c)` points, and the other tensors of `sizegen.rpe.Radial`."""
+        return rpe.Radial(
+            points,
+            self.table,
+            self.cutoff,
+            key_points=key_points,
+            cell=_checked_cell(self, cell),
+            types=types,
+            key_types=key_types,
+            interpolation=self._interpolation,
+        )
+
+
+class Grid(_Encoding):
+    """A learned value for each offset on a grid of `axes` dimensions, up to `max_offset` R along each.
+
+    `table` is `(num_heads, axes, 2R + 1)`, and the axes' values add up. If it is `joint`, each combination of
+    offsets has its own: `table` is `(num_heads, 2R_1 + 1, ..., 2R_c + 1)`, and `max_offset` may list the R_a.
+    """
+
+    inputs = ("coords",)
+
+    def __init__(
+        self, num_heads: int, axes: int, max_offset: int | Sequence[int], *, joint: bool = False
+    ) -> None:
+        super().__init__(num_heads, axes=axes, max_offset=max_offset, joint=joint)
+        require_count("axes", axes)
+        reaches = list(max_offset) if isinstance(max_offset, Sequence) else [max_offset] * axes
+        sides = [2 * require_count("max_offset", reach, 0) + 1 for reach in reaches]
+        if len(sides) != axes:
+            raise ValueError(
+                f"max_offset must be one integer, or one for each of the {axes} axes, not {max_offset}"
+            )
+        if not joint and len(set(sides)) > 1:
+            raise ValueError(f"max_offset must be the same on every axis unless joint=True, not {max_offset}")
+        self.joint = joint
+        self.table = self._zeros(*sides) if joint else self._zeros(axes, sides[0])
+
+    def forward(self, coords: Tensor, key_coords: Tensor | None = None) -> rpe.Grid:
+        """Takes `(n, axes)` or `(*batch, n, axes)` integers, and the keys' own for cross attention."""
+        return rpe.Grid(coords, self.table, key_coords=key_coords, joint=self.joint)
 
 
 class LowRank(_Encoding):
@@ -159,21 +245,29 @@ class Edges(_Encoding):
 
 
 class Within(nn.Module):
-    """Hides the points beyond `radius`, or fades them out if it is `smooth`. It has no parameters."""
+    """Hides the points beyond `radius`, or fades them out if it is `smooth`. It has no parameters.
 
-    inputs = ("points",)
+    If it is `periodic`, it needs a `cell`, which `Transformer` then supplies.
+    """
 
-    def __init__(self, radius: float, *, smooth: bool = False) -> None:
+    inputs: tuple[str, ...] = ("points",)
+
+    def __init__(self, radius: float, *, smooth: bool = False, periodic: bool = False) -> None:
         super().__init__()
         rpe.Within(torch.empty(0, 1), radius)  # refuses a bad radius now
         self.radius, self.smooth = radius, smooth
+        _read_also(self, cell=periodic)
 
-    def forward(self, points: Tensor, key_points: Tensor | None = None) -> rpe.Within:
-        """Takes `(n, c)` or `(*batch, n, c)` points, and the keys' own for cross attention."""
-        return rpe.Within(points, self.radius, key_points=key_points, smooth=self.smooth)
+    def forward(
+        self, points: Tensor, key_points: Tensor | None = None, *, cell: Tensor | None = None
+    ) -> rpe.Within:
+        """Takes `(n, c)` or `(*batch, n, c)` points, the keys' own for cross attention, and any periodic cell."""
+        return rpe.Within(
+            points, self.radius, key_points=key_points, smooth=self.smooth, cell=_checked_cell(self, cell)
+        )
 
     def extra_repr(self) -> str:
-        return f"radius={self.radius}, smooth={self.smooth}"
+        return f"radius={self.radius}, smooth={self.smooth}" + ", periodic=True" * ("cell" in self.inputs)
 
 
 class Window(nn.Module):

@@ -60,14 +60,17 @@ def _segment_of_each(cloud: Tensor, segments: Tensor) -> Tensor:
 
 def distances(points: Tensor, key_points: Tensor, dtype: torch.dtype) -> Tensor:
     """`(..., rows, cols)`, from differences: torch.cdist's products cancel far from the origin."""
-    difference = (points[..., :, None, :] - key_points[..., None, :, :]).to(dtype)
+    # With the coordinates outermost, torch's inner loops run along the keys, and not along three numbers.
+    difference = (points.mT.contiguous()[..., None] - key_points.mT.contiguous()[..., None, :]).to(dtype)
     # In a unit that is a power of two, no square leaves the dtype's range and no bit changes.
     huge, tiny = (2.0**70, 2.0**-80) if dtype == torch.float32 else (2.0**600, 2.0**-600)
-    plain = torch.linalg.vector_norm(difference.detach(), dim=-1)
+    longest = difference.detach().abs().amax(-3)
     unit = (
-        torch.ones_like(plain).masked_fill(plain > 2.0**-10 * huge, huge).masked_fill(plain < tiny**0.5, tiny)
+        torch.ones_like(longest)
+        .masked_fill(longest > 2.0**-20 * huge, huge)
+        .masked_fill(longest < tiny**0.5, tiny)
     )
-    squared = (difference / unit[..., None]).square().sum(-1)
+    squared = (difference / unit.unsqueeze(-3)).square().sum(-3)
     coincident = squared == 0
     return squared.masked_fill(coincident, 1).sqrt().masked_fill(coincident, 0) * unit
 

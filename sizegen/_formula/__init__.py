@@ -6,9 +6,10 @@ from sizegen._formula.functions import Bound, Pairs, Traced, bound, trace_functi
 from sizegen._formula.listing import Listing, listing_of
 from sizegen._formula.narrowing import can_hold, narrowed
 from sizegen._formula.ranges import Range, exactly, step_ranges
-from sizegen._formula.values import Program, Step, Unfusable, Value
+from sizegen._formula.values import TRANSCENDENTAL, Program, Step, Unfusable, Value
 
 __all__ = [
+    "TRANSCENDENTAL",
     "Bound",
     "Listing",
     "Pairs",

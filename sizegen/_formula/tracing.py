@@ -359,9 +359,14 @@ def _safe_gradients(arguments: Any, values: Sequence[Computed]) -> Any:
             value = computed.lifted(value, values[0].tensor.device)
         tensor = value.tensor.expand(*leading, *value.shape)
         if tensor.requires_grad:
-            tensor.register_hook(
-                lambda gradient: None if gradient is None else gradient.where(gradient == gradient, 0)
-            )
+            tensor.register_hook(_without_nan)
         return Computed(tensor, value.depends)
 
     return replaced(arguments, (Computed, Tensor), guarded)
+
+
+def _without_nan(gradient: Tensor | None) -> Tensor | None:
+    """And likewise the gradient's own gradient."""
+    if gradient is not None and (gradient := gradient.where(gradient == gradient, 0)).requires_grad:
+        gradient.register_hook(_without_nan)
+    return gradient

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from sizegen._attention.call import Address
+from sizegen._attention.second.sieve import Sieve
 
 SCORES = "scores"
 
@@ -29,8 +30,9 @@ class Group(NamedTuple):
     directions: dict[Address, Tensor]  # for some of those
     upstream: Tensor  # G
     of_lse: Tensor | None  # g, as a column
-    kept: Tensor | None  # M
     scale: float
+    sieve: Sieve  # what follows has only the pairs that this lets through
+    kept: Tensor | None  # M
     logits: Callable[[Tensor, Mapping[Address, Tensor]], Tensor]  # from the scores and the operands
     changes_score: bool  # or else the logits are the scores plus something that does not depend on them
 
@@ -40,20 +42,25 @@ class Rates(NamedTuple):
     output: Tensor
     lse: Tensor
 
+    def are_finite(self) -> bool:
+        return bool(torch.stack([x.sum() for x in (self.lse, *self.of_inputs.values())]).isfinite().all())
+
 
 def differentiate(group: Group, wanted: Collection[Address]) -> Rates:
     query, key, value = group.scale * group.inputs["query"], group.inputs["key"], group.inputs["value"]
     along_query, along_key, along_value = map(group.directions.get, ("query", "key", "value"))
     along_query = None if along_query is None else group.scale * along_query
     kept = (lambda x: x) if group.kept is None else group.kept.mul
+    packed, spread = group.sieve.packed, group.sieve.spread
 
-    scores = query @ key.mT
     along_scores = _products((along_query, key.mT), (query, None if along_key is None else along_key.mT))
-    terms = _Terms(group, scores, along_scores, wanted)
+    terms = _Terms(
+        group, packed(query @ key.mT), None if along_scores is None else packed(along_scores), wanted
+    )
     weights, sees_keys = _softmax(terms.logits.detach())
     upstream = group.upstream.where(sees_keys, 0)  # a row that sees nothing gives no gradient, even from NaN
 
-    of_logits = kept(upstream @ value.mT).mul_(weights)
+    of_logits = kept(packed(upstream @ value.mT)).mul_(weights)
     baseline = of_logits.sum(3, keepdim=True)
     baseline = baseline if group.of_lse is None else baseline - group.of_lse.where(sees_keys, 0)
     of_logits.addcmul_(weights, baseline, value=-1)
@@ -61,17 +68,17 @@ def differentiate(group: Group, wanted: Collection[Address]) -> Rates:
     of_scores, along_logits = terms.first(of_logits, weights)
     along_weights = weights * along_logits
     along_lse = along_weights.sum(3, keepdim=True)
-    along_weights = kept(along_weights.addcmul_(weights, along_lse, value=-1))
+    along_weights = spread(kept(along_weights.addcmul_(weights, along_lse, value=-1)))
     along_output = along_weights @ value
     if along_value is not None:
-        along_output += kept(weights) @ along_value
+        along_output += spread(kept(weights)) @ along_value
     rate = (along_logits - along_lse).mul_(of_logits)
     rate.addcmul_(weights, (upstream * along_output).sum(3, keepdim=True), value=-1)
     if along_value is not None:
-        rate.addcmul_(weights, kept(upstream @ along_value.mT))
+        rate.addcmul_(weights, kept(packed(upstream @ along_value.mT)))
 
     rates = terms.second(rate)
-    rate = rates.pop(SCORES)
+    rate, of_scores = spread(rates.pop(SCORES)), spread(of_scores)
     if "query" in wanted:
         rates["query"] = _products((rate, key), (of_scores, along_key)).mul_(group.scale)
     if "key" in wanted:
@@ -88,8 +95,8 @@ class _Terms:
         self, group: Group, scores: Tensor, along_scores: Tensor | None, wanted: Collection[Address]
     ) -> None:
         self.along_scores = along_scores
-        self.wanted = [address for address in wanted if not isinstance(address, str)]
-        self.directions = {
+        self.wanted: list[Address] = [address for address in wanted if not isinstance(address, str)]
+        self.directions: dict[Address, Tensor] = {
             address: x for address, x in group.directions.items() if not isinstance(address, str)
         }
         self.inputs = group.inputs | {SCORES: scores}

@@ -1,7 +1,7 @@
 """Takes the second derivative of a whole call: block by block, and in each, one group of tiles at a time."""
 
-import functools
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,11 +9,13 @@ from torch import Tensor
 from sizegen._attention import backends, panels, passes, skipping
 from sizegen._attention.call import FEATURES, Address, Call
 from sizegen._attention.second import dropout, softmax
+from sizegen._attention.second.sieve import Sieve
+from sizegen._attention.second.singularities import ConstantWhereSingular
 from sizegen._attention.second.tiles import Tiles, groups
 from sizegen._bias import Role, Term
 from sizegen._modes import without_autocast
 
-_BY_ROW, _BY_KEY = FEATURES["query"], FEATURES["key"]
+_BY_ROW = FEATURES["query"]
 
 
 def differentiate_backward(
@@ -55,60 +57,75 @@ class _Walk:
         self.directions = {address: _laid_out(call.at(address)[0], x) for address, x in directions.items()}
         self.totals = {address: _zeros(*call.at(address)) for address in call.trained}
         self.of_upstream = torch.zeros_like(self.upstream)
+        self.is_careful = False  # care takes several times as long, so it waits for the first NaN
+        cutoffs = [term.kind._cutoff(term) for term in _holding(call.terms, self.inputs)]
+        # A plan leaves little beside a band.
+        self.cutoffs = [term for term in cutoffs if term is not None and term.kind._band(term) is None]
         # Each group makes a table's whole gradient, which must not cost more than its pairs do.
         self.least_cells = sum(
             x.numel() for address, x in self.totals.items() if call.at(address)[0].per == "head"
         )
 
     def visit(self, block: Call, start: int, stop: int) -> None:
-        if not passes.is_empty(block):
-            for tiles in groups(skipping.planned(self.kernels, block, by_head=False), self.least_cells):
-                self._add(block, tiles, tiles._replace(rows=tiles.rows + start))
+        if passes.is_empty(block):
+            return
+        for tiles in groups(skipping.planned(self.kernels, block, by_head=False), self.least_cells):
+            self._add(block.terms, tiles._replace(rows=tiles.rows + start), start)
 
-    def _add(self, block: Call, in_block: Tiles, tiles: Tiles) -> None:
-        call, heads = self.call, self.call.query.shape[1]
+    def _add(self, terms: Sequence[Term], tiles: Tiles, start: int) -> None:
+        """`terms` are those of the block that begins at row `start`, where panels stand for graphs."""
+        call = self.call
+        sieve = Sieve.of(self.cutoffs, tiles, call.first_row)
+        sifted = sieve.tiles(tiles)
 
-        def shares(tensors: Mapping[Address, Tensor]) -> dict[Address, Tensor]:
-            return {
-                address: _widened(tiles.take(call.at(address)[0], x, heads if address in FEATURES else 0))
-                for address, x in tensors.items()
-            }
+        def share(address: Address, tensor: Tensor) -> Tensor:
+            if isinstance(address, str):
+                return _widened(tiles.take(FEATURES[address], tensor, call.query.shape[1]))
+            return _widened(sifted.take(call.at(address)[0], tensor))
 
-        inputs, terms = shares(self.inputs), list(block.terms)
+        def logits(scores: Tensor, operands: Mapping[Address, Tensor]) -> Tensor:
+            with ConstantWhereSingular() if self.is_careful else contextlib.nullcontext():
+                return sieve.by_tile(_logits(call, terms, sifted, sieve.by_row(scores), operands))
+
+        inputs = {address: share(address, x) for address, x in self.inputs.items()}
         for index, term in enumerate(terms):
             if call.terms[index].kind._panels is not None:
+                in_block, listed = (
+                    sifted._replace(rows=sifted.rows - start),
+                    term.numbers.get("listed", False),
+                )
                 for name, role in term.kind._roles.items():
-                    inputs[index, name] = in_block.take(
-                        role, term.operands[name], listed=term.numbers.get("listed", False)
-                    )
+                    inputs[index, name] = in_block.take(role, term.operands[name], listed=listed)
         upstream = tiles.take(_BY_ROW, self.upstream)
         group = softmax.Group(
             inputs=inputs,
-            directions=shares(self.directions),
+            directions={address: share(address, x) for address, x in self.directions.items()},
             upstream=upstream[..., :-1] if call.lse else upstream,
             of_lse=upstream[..., -1:] if call.lse else None,
-            kept=dropout.factors(self.backend, call, tiles) if call.dropout > 0 else None,
             scale=call.scale,
-            logits=functools.partial(_logits, call, terms, tiles),
-            changes_score=bool(terms) and _changes_score(terms[0]),
+            sieve=sieve,
+            kept=sieve.by_tile(dropout.factors(self.backend, call, sifted)) if call.dropout > 0 else None,
+            logits=logits,
+            changes_score=bool(terms) and terms[0].kind._changes_score,
         )
         rates = softmax.differentiate(group, call.trained)
+        if terms and not self.is_careful and not rates.are_finite():
+            self.is_careful = True
+            rates = softmax.differentiate(group, call.trained)
         for address, rate in rates.of_inputs.items():
-            tiles.add(call.at(address)[0], self.totals[address], rate)
-        tiles.add(
-            _BY_ROW, self.of_upstream, torch.cat([rates.output, rates.lse], 3) if call.lse else rates.output
-        )
+            (tiles if address in FEATURES else sifted).add(call.at(address)[0], self.totals[address], rate)
+        of_upstream = torch.cat([rates.output, rates.lse], 3) if call.lse else rates.output
+        tiles.add(_BY_ROW, self.of_upstream, of_upstream)
 
 
 def _logits(
-    call: Call, terms: list[Term], tiles: Tiles, scores: Tensor, operands: Mapping[Address, Tensor]
+    call: Call, terms: Sequence[Term], tiles: Tiles, scores: Tensor, operands: Mapping[Address, Tensor]
 ) -> Tensor:
     """As the reference makes them, on a group of tiles."""
     rows, keys = call.first_row + tiles.rows, tiles.keys
     logits, visible = scores, tiles.real
-    for index, term in enumerate(terms):
-        term = term._replace(operands={name: operands[index, name] for name in term.operands})
-        if _changes_score(term):
+    for term in _holding(terms, operands):
+        if term.kind._changes_score:
             logits = term.formula(rows, keys, score=scores).to(scores.dtype).expand_as(scores)
         elif (bias := term.formula(rows, keys)).dtype == torch.bool:
             visible = visible & bias
@@ -125,8 +142,11 @@ def _logits(
     return logits if visible.all() else logits.where(visible, -torch.inf)
 
 
-def _changes_score(term: Term) -> bool:
-    return getattr(term.kind, "_changes_score", False)
+def _holding(terms: Sequence[Term], operands: Mapping[Address, Tensor]) -> list[Term]:
+    return [
+        term._replace(operands={name: operands[index, name] for name in term.operands})
+        for index, term in enumerate(terms)
+    ]
 
 
 def _laid_out(role: Role, tensor: Tensor) -> Tensor:

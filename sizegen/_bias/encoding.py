@@ -41,6 +41,10 @@ class Encoding(Bias):
     # (rows, cols, **operands, **numbers): the bias `(..., H, rows, cols)`, from operands cut to those tokens.
     # For a second derivative, N tiles take the place of the batch, and `rows` and `cols` are `(N, tokens)` positions.
     _formula: ClassVar[Callable[..., Tensor]]
+    # Whether it reads its points and any cell only through their distance. A second derivative then supplies that:
+    # to the one square root of a `_pair`, or else as `_at_distance(lengths, **other operands, **numbers)`.
+    _is_of_distance: ClassVar[bool] = False
+    _at_distance: ClassVar[Callable[..., Tensor]]
     # (offsets, **operands, **numbers): no bias on a tile is above this, `(H|1, tiles|1)`.
     # `offsets` bounds j - i, `(1, tiles)`, and each per-token operand is an Interval of `(H|1, tiles, columns)`.
     _bound: ClassVar[Callable[..., Tensor] | None] = None

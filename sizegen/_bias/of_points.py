@@ -33,6 +33,7 @@ class OfPoints(Encoding):
     key_points: Tensor
     # Only those that the constructor got. Older pickles have none, and a subclass may have a `cell` of its own.
     _options: tuple[str, ...] = ()
+    _is_of_distance = True
 
     def _keep(self, points: Tensor, key_points: Tensor | None, **options: Any) -> None:
         self.points = points

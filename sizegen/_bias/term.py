@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from sizegen._bias.intervals import Interval
-from sizegen._bias.points import near_the_origin
+from sizegen._bias.points import POINT_ROLES, near_the_origin
 from sizegen._bias.programs import program_bound, program_of_pair
 from sizegen._bias.roles import Tokens
-from sizegen._formula import Program, evaluate
+from sizegen._formula import Program, evaluate, from_its_root
 from sizegen._modes import without_autocast
 
 if TYPE_CHECKING:
@@ -79,6 +79,15 @@ class Term(NamedTuple):
             if self.kind._has_program():
                 return evaluate(self.program(), self.operands | self.numbers, device, score)
             return self.kind._formula(rows, cols, **self.operands, **self.numbers)
+
+    def at_distance(self, lengths: Tensor) -> Tensor:
+        """`formula`, from the distances `(..., 1, rows, cols)`. The operands that make those go unread."""
+        if self.kind._has_program():
+            return evaluate(
+                from_its_root(self.program()), self.operands | self.numbers, lengths.device, lengths
+            )
+        others = {name: x for name, x in self.operands.items() if name not in POINT_ROLES}
+        return self.kind._at_distance(lengths, **others, **self.numbers)
 
     def program(self) -> Program:
         """Of a term without hand-written kernels."""

@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
-from sizegen._formula.values import Program, Value, in_order, literal, values_of, where
+from sizegen._formula.values import Program, Value, in_order, literal, rewritten, values_of, where, written
 
 
 class Parts(NamedTuple):
@@ -96,6 +96,14 @@ def axes_of(program: Program) -> tuple[Axis, ...]:
                     columns["key"], Axis(columns["query"], columns["key"], value.operation == "eq")
                 )
     return tuple(axes.values())
+
+
+@functools.lru_cache(maxsize=256)
+def from_its_root(program: Program) -> Program:
+    """The rest of a program that takes one square root, with the score in that root's place."""
+    values = values_of(program)
+    (root,) = [value for value in values if value.operation == "sqrt"]
+    return written(rewritten(values[-1:], lambda old, new: Value("score", old.dtype) if old is root else new))
 
 
 def _column(value: Value) -> Value | None:

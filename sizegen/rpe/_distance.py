@@ -26,7 +26,7 @@ _WEIGHT = per_head("(H,)", dims=1)
 
 class _PeriodicDistance(Encoding, name="periodic_distance"):
     _roles: ClassVar = {**PERIODIC_ROLES, "weight": _WEIGHT}
-    _decays = True
+    _decays = _is_of_distance = True
 
     @staticmethod
     def _pair(weight: Tensor, **geometry: Tensor) -> Tensor:
@@ -64,7 +64,11 @@ class Distance(OfPoints, name="distance"):
 
     @staticmethod
     def _formula(rows: slice, cols: slice, points: Tensor, key_points: Tensor, weight: Tensor) -> Tensor:
-        return weight[..., None] * distances(points, key_points, weight.dtype)
+        return Distance._at_distance(distances(points, key_points, weight.dtype), weight)
+
+    @staticmethod
+    def _at_distance(lengths: Tensor, weight: Tensor) -> Tensor:
+        return weight[..., None] * lengths.to(weight.dtype)
 
     @staticmethod
     def _bound(offsets: Interval, points: Interval, key_points: Interval, weight: Tensor) -> Tensor:

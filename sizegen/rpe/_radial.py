@@ -141,7 +141,11 @@ class Radial(OfPoints, name="radial"):
     def _formula(
         rows: slice, cols: slice, points: Tensor, key_points: Tensor, table: Tensor, cutoff: float
     ) -> Tensor:
-        position = _among_knots(distances(points, key_points, table.dtype).squeeze(-3), table, cutoff)
+        return Radial._at_distance(distances(points, key_points, table.dtype), table, cutoff)
+
+    @staticmethod
+    def _at_distance(lengths: Tensor, table: Tensor, cutoff: float) -> Tensor:
+        position = _among_knots(lengths.to(table.dtype).squeeze(-3), table, cutoff)
         knot = position.detach().nan_to_num().long()
         # Interpolating would turn -inf into NaN, so it stays out of the arithmetic.
         hides = table == -torch.inf

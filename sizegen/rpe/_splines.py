@@ -40,7 +40,7 @@ class _Spline(Encoding):
     # The knots in a unit of length, the last knot, and whether any may be -inf.
     _number_types: ClassVar = {"per_unit": float, "last": float, "hides": bool}
     _typical_numbers: ClassVar = {"per_unit": 0.75, "last": 1.0}
-    _decays = True
+    _decays = _is_of_distance = True
 
     @staticmethod
     def _pair(per_unit: Tensor, last: Tensor, hides: bool, **own: Tensor) -> Tensor:

@@ -32,9 +32,10 @@ class _Ball(Encoding):
 
     _number_types: ClassVar = {"radius": float, "smooth": bool}
     _typical_numbers: ClassVar = {"radius": 1.25}
+    _is_of_distance = True
 
     @staticmethod
-    def _at(lengths: Tensor, radius: Any, smooth: bool) -> Tensor:
+    def _at_distance(lengths: Tensor, radius: Any, smooth: bool) -> Tensor:
         inside = lengths < radius if smooth else lengths <= radius
         if smooth:  # the sine of what is left keeps its digits near the edge, and its sign
             bias = 2 * (math.pi / 2 * (1 - torch.where(inside, lengths, 0) / radius)).sin().log()
@@ -53,7 +54,7 @@ class _PeriodicWithin(_Ball, name="periodic_within"):
 
     @staticmethod
     def _pair(radius: Tensor, smooth: bool, **geometry: Tensor) -> Tensor:
-        return _Ball._at(pair_distance(geometry), radius, smooth)
+        return _Ball._at_distance(pair_distance(geometry), radius, smooth)
 
     @staticmethod
     def _bound(offsets: Interval, radius: float, smooth: bool, **geometry: Interval) -> Tensor:
@@ -123,7 +124,7 @@ class Within(OfPoints, _Ball, name="within"):
     def _formula(
         rows: slice, cols: slice, points: Tensor, key_points: Tensor, radius: float, smooth: bool
     ) -> Tensor:
-        return _Ball._at(distances(points, key_points, points.dtype), radius, smooth)
+        return _Ball._at_distance(distances(points, key_points, points.dtype), radius, smooth)
 
     @staticmethod
     def _bound(

@@ -1,5 +1,6 @@
 """Gradients of gradients, against the dense oracle in float64."""
 
+import functools
 import math
 import types
 import weakref
@@ -61,6 +62,49 @@ OF_GRAPHS = [oracle.shortest_path, oracle.random_walk]
 @pytest.mark.parametrize("make", [*OF_TOKENS, *OF_GRAPHS, edges])
 def test_each_encoding(fast, make):
     check_twice(fast, *features((2,), 2, 70, 70), make(2, 70, 70))
+
+
+WITH_OPTIONS = {
+    "grid": oracle.grid,
+    "joint grid": functools.partial(oracle.grid, joint=True),
+    "periodic distance": functools.partial(oracle.distance, periodic=True),
+    "on a ring": functools.partial(oracle.distance, periodic=True, dims=1),
+    "periodic cutoff": functools.partial(smooth, periodic=True),
+    "cubic": functools.partial(oracle.radial, cubic=True),
+    "typed": functools.partial(oracle.radial, types=3),
+    "all of them": functools.partial(oracle.radial, types=3, cubic=True, periodic=True),
+}
+
+
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+def test_grids_cells_types_and_splines(fast, name):
+    check_twice(fast, *features((2,), 2, 40, 70), WITH_OPTIONS[name](2, 40, 70, batch=(2,)))
+
+
+@pytest.mark.parametrize("moved", ["cell0", "key_points0", "weight0"])
+@pytest.mark.parametrize("wanted", ["cell0", "points0"])
+def test_stress_alone(fast, moved, wanted):
+    bias = oracle.distance(2, 9, 11, periodic=True)
+    check(fast, *features((), 2, 9, 11), bias, wanted=list({moved: 0, wanted: 0}), moved=[moved])
+
+
+def test_a_crystal_that_skips(fast, visited):
+    cutoff = smooth(1, 530, 530, radius=0.2, dims=2, periodic=True)
+    radial = oracle.radial(1, 530, 530, knots=3, cutoff=0.2, dims=2, periodic=True, types=2, cubic=True)
+    radial.tensors.update(cutoff.tensors)
+    names = ["points0", "cell0", "points1", "table1"]
+    check(fast, *features((), 1, 530, 530), cutoff, radial, pool="sum", wanted=names, moved=names[:3])
+    assert max(visited) < 0.8
+
+
+def test_wide_points_are_subtracted_before_they_are_rounded(fast):
+    tensors = [x.to(fast.device) for x in (*features((), 2, 20, 20), torch.rand(20, 3), torch.randn(2, 5))]
+    results = []
+    for points in (tensors[3], tensors[3].double() + 5203000):
+        leaves = [x.detach().requires_grad_() for x in (*tensors[:3], points, tensors[4])]
+        results.append(torch.autograd.grad(force_loss(fast.attention, *leaves), leaves))
+    for far, near in zip(*reversed(results), strict=True):
+        assert_near(far.float() / near.abs().max(), near / near.abs().max())
 
 
 @pytest.mark.usefixtures("small_groups")
@@ -169,11 +213,11 @@ def test_dropout(fast):
     )
 
 
-def force_loss(attention, q, k, v, points, table, **options):
+def force_loss(attention, q, k, v, points, table, cell=None, **options):
     bias = (
-        rpe.Within(points, 0.5, smooth=True)
-        + rpe.Radial(points, table, 0.5)
-        + rpe.Distance(points, table[:, 0])
+        rpe.Within(points, 0.5, smooth=True, cell=cell)
+        + rpe.Radial(points, table, 0.5, cell=cell)
+        + rpe.Distance(points, table[:, 0], cell=cell)
     )
     (forces,) = torch.autograd.grad(
         attention(q, k, v, bias=bias, pool="sum", **options).sum(), points, create_graph=True
@@ -181,15 +225,43 @@ def force_loss(attention, q, k, v, points, table, **options):
     return forces.square().sum()
 
 
-def test_coincident_points_the_edge_and_padding_give_no_nan(target):
+def test_forces_are_continuous_at_a_smooth_cutoff(target):
+    q, k, v = (x.to(target.device) for x in features((), 2, 3, 3))
+    table = torch.randn(2, 5, device=target.device)
+
+    def forces(gap):
+        """The third point lies this far inside the first one's radius."""
+        points = q.new_tensor([[0, 0], [0.5, 0.1], [1 - gap, 0]]).requires_grad_()
+        bias = rpe.Within(points, 1.0, smooth=True) + rpe.Radial(points, table, 1.0, interpolation="cubic")
+        energy = target.attention(q, k, v, bias=bias, pool="sum").sum()
+        return torch.autograd.grad(energy, points, create_graph=True)[0].detach()
+
+    near, nearer = ((forces(gap) - forces(-gap)).norm() for gap in (1e-3, 1e-4))
+    assert 0.05 * near < nearer < 0.2 * near
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_coincident_points_the_edge_and_padding_give_no_nan(target, periodic):
     edge = torch.tensor(0.5)
     along = torch.stack(
         [0 * edge, 0 * edge, edge * 1e-30, edge, edge.nextafter(0 * edge), edge / 3, edge * math.nan]
     )
     tensors = [*features((), 2, 7, 7), torch.nn.functional.pad(along[:, None], (0, 2)), torch.randn(2, 5)]
+    tensors += [torch.eye(3)] * periodic
     tensors = [x.to(target.device).requires_grad_() for x in tensors]
     loss = force_loss(target.attention, *tensors, weights=along.isfinite().float().to(target.device))
-    assert all(x.isfinite().all() and x.any() for x in torch.autograd.grad(loss, tensors))
+    gradients = torch.autograd.grad(loss, tensors)
+    assert all(x.isfinite().all() for x in gradients) and all(x.any() for x in gradients[:5])
+
+
+def test_a_first_derivative_pays_nothing_for_a_second(fast):
+    q, k, v = (x.to(fast.device).requires_grad_() for x in features((), 2, 5, 5))
+    with ops_run() as plain:
+        torch.autograd.grad(fast.attention(q, k, v).sum(), q)
+    assert not {"aten::bmm", "_SecondBackward"} & set(plain)
+    with ops_run() as twice:
+        torch.autograd.grad(fast.attention(q, k, v).sum(), q, create_graph=True)[0].sum().backward()
+    assert {"aten::bmm", "_SecondBackward"} <= set(twice)
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True, "scale": 0.5}, {"mask": torch.arange(9) > 2}])

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from sizegen._attention.second.tiles import Tiles
-from sizegen._bias import Term
 
 _MOST_KEPT = 0.7  # of a row: packing a fuller one would not repay itself
 
@@ -23,13 +22,12 @@ class Sieve(NamedTuple):
     width: int = 0  # of the tiles
 
     @classmethod
-    def of(cls, cutoffs: Sequence[Term], tiles: Tiles, first_row: int) -> "Sieve":
-        if not cutoffs:
+    def of(cls, tiles: Tiles, biases: Sequence[Tensor]) -> "Sieve":
+        """`biases` are those of the cutoffs."""
+        if not biases:
             return cls()
         visible = tiles.real[:, 0]
-        for term in cutoffs:
-            shares = {name: tiles.take(term.kind._roles[name], x) for name, x in term.operands.items()}
-            bias = term._replace(operands=shares).formula(first_row + tiles.rows, tiles.keys)
+        for bias in biases:
             seen = bias if bias.dtype == torch.bool else bias != -torch.inf
             seen = seen[(None,) * (4 - seen.ndim)]
             visible = visible & (seen.any(1) if seen.shape[1] > 1 else seen[:, 0])

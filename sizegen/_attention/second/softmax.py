@@ -39,6 +39,7 @@ class Group(NamedTuple):
 
 class Rates(NamedTuple):
     of_inputs: dict[Address, Tensor]
+    gradients: dict[Address, Tensor]  # those of the operands that have a direction, and not their rates
     output: Tensor
     lse: Tensor
 
@@ -85,7 +86,9 @@ def differentiate(group: Group, wanted: Collection[Address]) -> Rates:
         rates["key"] = _products((rate.mT, query), (of_scores.mT, along_query))
     if "value" in wanted:
         rates["value"] = along_weights.mT @ upstream
-    return Rates(rates, along_output, along_lse)
+    return Rates(
+        rates, {address: x.detach() for address, x in terms.gradients.items()}, along_output, along_lse
+    )
 
 
 class _Terms:

@@ -1,6 +1,7 @@
 """Takes the second derivative of a whole call: block by block, and in each, one group of tiles at a time."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from sizegen._attention import backends, panels, passes, skipping
 from sizegen._attention.call import FEATURES, Address, Call
 from sizegen._attention.second import dropout, softmax
+from sizegen._attention.second.distances import LENGTHS, MOVING, Geometry, Motion, geometry_of
 from sizegen._attention.second.sieve import Sieve
 from sizegen._attention.second.singularities import ConstantWhereSingular
 from sizegen._attention.second.tiles import Tiles, groups
-from sizegen._bias import Role, Term
+from sizegen._bias import PERIODIC_ROLES, Role, Term
 from sizegen._modes import without_autocast
 
 _BY_ROW = FEATURES["query"]
@@ -53,18 +55,28 @@ class _Walk:
     ) -> None:
         self.backend, self.kernels, self.call = backend, backends.load(backend), call
         self.upstream = upstream.detach().contiguous()
-        self.inputs = {address: _laid_out(*call.at(address)) for address in call.addresses()}
-        self.directions = {address: _laid_out(call.at(address)[0], x) for address, x in directions.items()}
         self.totals = {address: _zeros(*call.at(address)) for address in call.trained}
         self.of_upstream = torch.zeros_like(self.upstream)
+        self.inputs = {address: _laid_out(*call.at(address)) for address in call.addresses()}
+        self.directions = {address: _laid_out(call.at(address)[0], x) for address, x in directions.items()}
         self.is_careful = False  # care takes several times as long, so it waits for the first NaN
-        cutoffs = [term.kind._cutoff(term) for term in _holding(call.terms, self.inputs)]
-        # A plan leaves little beside a band.
-        self.cutoffs = [term for term in cutoffs if term is not None and term.kind._band(term) is None]
         # Each group makes a table's whole gradient, which must not cost more than its pairs do.
         self.least_cells = sum(
             x.numel() for address, x in self.totals.items() if call.at(address)[0].per == "head"
         )
+
+        terms = _holding(call.terms, self.inputs)
+        cutoffs = [term.kind._cutoff(term) for term in terms]
+        # A plan leaves little beside a band.
+        self.cutoffs = [(x, geometry_of(x)) for x in cutoffs if x is not None and x.kind._band(x) is None]
+        # By term: what makes its distances, and the directions of that. Neither stays among the others.
+        self.geometries: dict[int, tuple[Geometry, dict[str, Tensor]]] = {}
+        for index, term in enumerate(terms):
+            if geometry := geometry_of(term, [known for known, _ in self.geometries.values()]):
+                moving = {x: self.directions.pop((index, x)) for x in MOVING if (index, x) in directions}
+                self.geometries[index] = geometry, moving
+                for name in PERIODIC_ROLES:
+                    self.inputs.pop((index, name), None)
 
     def visit(self, block: Call, start: int, stop: int) -> None:
         if passes.is_empty(block):
@@ -75,8 +87,39 @@ class _Walk:
     def _add(self, terms: Sequence[Term], tiles: Tiles, start: int) -> None:
         """`terms` are those of the block that begins at row `start`, where panels stand for graphs."""
         call = self.call
-        sieve = Sieve.of(self.cutoffs, tiles, call.first_row)
+        sieve = Sieve.of(tiles, [self._bias(*cutoff, tiles) for cutoff in self.cutoffs])
         sifted = sieve.tiles(tiles)
+        group = self._group(terms, tiles, sieve, sifted, start)
+        motions = self._add_distances(group, sifted)
+        wanted = [address for address in call.trained if address in self.inputs]
+        wanted += [(index, LENGTHS) for index in motions]
+
+        rates = softmax.differentiate(group, wanted)
+        if terms and not self.is_careful and not rates.are_finite():
+            self.is_careful = True
+            rates = softmax.differentiate(group, wanted)
+
+        for index, motion in motions.items():
+            if (rate := rates.of_inputs.pop((index, LENGTHS), None)) is not None:
+                own = motion.rates(
+                    rates.gradients.get((index, LENGTHS)), rate, (index, "cell") in self.totals
+                )
+                rates.of_inputs.update({(index, x): own[x] for x in own if (index, x) in self.totals})
+        for address, rate in rates.of_inputs.items():
+            (tiles if address in FEATURES else sifted).add(call.at(address)[0], self.totals[address], rate)
+        of_upstream = torch.cat([rates.output, rates.lse], 3) if call.lse else rates.output
+        tiles.add(_BY_ROW, self.of_upstream, of_upstream)
+
+    def _bias(self, term: Term, geometry: Geometry | None, tiles: Tiles) -> Tensor:
+        if geometry is not None:
+            return term.at_distance(geometry.on(tiles).lengths)
+        shares = {name: tiles.take(term.kind._roles[name], x) for name, x in term.operands.items()}
+        return term._replace(operands=shares).formula(self.call.first_row + tiles.rows, tiles.keys)
+
+    def _group(
+        self, terms: Sequence[Term], tiles: Tiles, sieve: Sieve, sifted: Tiles, start: int
+    ) -> softmax.Group:
+        call = self.call
 
         def share(address: Address, tensor: Tensor) -> Tensor:
             if isinstance(address, str):
@@ -90,14 +133,12 @@ class _Walk:
         inputs = {address: share(address, x) for address, x in self.inputs.items()}
         for index, term in enumerate(terms):
             if call.terms[index].kind._panels is not None:
-                in_block, listed = (
-                    sifted._replace(rows=sifted.rows - start),
-                    term.numbers.get("listed", False),
-                )
+                in_block = sifted._replace(rows=sifted.rows - start)
+                listed = term.numbers.get("listed", False)
                 for name, role in term.kind._roles.items():
                     inputs[index, name] = in_block.take(role, term.operands[name], listed=listed)
         upstream = tiles.take(_BY_ROW, self.upstream)
-        group = softmax.Group(
+        return softmax.Group(
             inputs=inputs,
             directions={address: share(address, x) for address, x in self.directions.items()},
             upstream=upstream[..., :-1] if call.lse else upstream,
@@ -108,14 +149,17 @@ class _Walk:
             logits=logits,
             changes_score=bool(terms) and terms[0].kind._changes_score,
         )
-        rates = softmax.differentiate(group, call.trained)
-        if terms and not self.is_careful and not rates.are_finite():
-            self.is_careful = True
-            rates = softmax.differentiate(group, call.trained)
-        for address, rate in rates.of_inputs.items():
-            (tiles if address in FEATURES else sifted).add(call.at(address)[0], self.totals[address], rate)
-        of_upstream = torch.cat([rates.output, rates.lse], 3) if call.lse else rates.output
-        tiles.add(_BY_ROW, self.of_upstream, of_upstream)
+
+    def _add_distances(self, group: softmax.Group, tiles: Tiles) -> dict[int, Motion]:
+        """To the group's inputs and directions. Returns the motion of each term whose geometry is trained."""
+        separations, motions = functools.cache(lambda geometry: geometry.on(tiles)), {}
+        for index, (geometry, directions) in self.geometries.items():
+            group.inputs[index, LENGTHS] = separations(geometry).lengths
+            if directions or any((index, name) in self.totals for name in MOVING):
+                motions[index] = Motion(separations(geometry), directions, tiles)
+                if (along := motions[index].lengths) is not None:
+                    group.directions[index, LENGTHS] = along
+        return motions
 
 
 def _logits(
@@ -124,8 +168,10 @@ def _logits(
     """As the reference makes them, on a group of tiles."""
     rows, keys = call.first_row + tiles.rows, tiles.keys
     logits, visible = scores, tiles.real
-    for term in _holding(terms, operands):
-        if term.kind._changes_score:
+    for index, term in enumerate(_holding(terms, operands)):
+        if term.kind._is_of_distance:
+            logits = logits + term.at_distance(operands[index, LENGTHS]).to(scores.dtype)
+        elif term.kind._changes_score:
             logits = term.formula(rows, keys, score=scores).to(scores.dtype).expand_as(scores)
         elif (bias := term.formula(rows, keys)).dtype == torch.bool:
             visible = visible & bias
@@ -144,7 +190,7 @@ def _logits(
 
 def _holding(terms: Sequence[Term], operands: Mapping[Address, Tensor]) -> list[Term]:
     return [
-        term._replace(operands={name: operands[index, name] for name in term.operands})
+        term._replace(operands={name: operands.get((index, name), x) for name, x in term.operands.items()})
         for index, term in enumerate(terms)
     ]
 

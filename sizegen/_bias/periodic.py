@@ -170,7 +170,7 @@ def _measured_cell(cell: Tensor, radius: float, dtype: torch.dtype) -> tuple[Ten
         )
     if cell.numel():
         least, most = float(heights.min()), float(lengths.max())
-        if dtype == torch.float32 and not _FLOAT32_SIZES[0] <= least <= most <= _FLOAT32_SIZES[1]:
+        if dtype == torch.float32 and (least < _FLOAT32_SIZES[0] or most > _FLOAT32_SIZES[1]):
             raise ValueError(
                 f"in float32, a cell's sides must be from {_FLOAT32_SIZES[0]} to {_FLOAT32_SIZES[1]:.0e}; "
                 "scale the points and the cell alike"

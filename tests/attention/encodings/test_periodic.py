@@ -231,6 +231,13 @@ def test_bad_cells_are_refused(cell, ptr, error, message):
         sizegen.attention(*features((), 1, 4, 4), bias=bias, ptr=ptr and torch.tensor(ptr))
 
 
+def test_a_cube_whose_height_rounds_above_its_side():
+    side, tokens = 49.0, torch.ones(1, 2, 3)
+    assert 1 / (1 / side) > side
+    bias = rpe.Within(torch.rand(2, 3), 2.0, cell=side * torch.eye(3))
+    torch.testing.assert_close(sizegen.attention(tokens, tokens, tokens, bias=bias), tokens)
+
+
 def test_a_subclass_may_have_a_cell_of_its_own():
     class Boxed(rpe.Distance):
         def __init__(self, points, weight, cell):

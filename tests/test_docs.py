@@ -5,22 +5,38 @@ from pathlib import Path
 
 import pytest
 import torch
+from manual import python_blocks
 
 from sizegen import rpe
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL, COOKBOOK = ROOT / "docs" / "tutorial.md", ROOT / "docs" / "cookbook.md"
+CODE = {page: "\n".join(python_blocks(page.read_text())) for page in PAGES}
 
 
-def python_blocks(page):
-    """A block that needs the reader's own files or cluster is marked `py` instead."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def run(code, page):
+    names = {"__name__": "__main__"}
+    exec(compile(code, page.name, "exec"), names)
+    return names
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if CODE[page] and page not in (TUTORIAL, COOKBOOK)],
+    ids=lambda page: page.name,
+)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(python_blocks(page)), page.name, "exec"), {"__name__": "__main__"})
+    run(CODE[page], page)
+
+
+def test_the_tutorials_model_learns_and_transfers(data_dir, monkeypatch):
+    monkeypatch.chdir(data_dir / "meshes")
+    assert "100_000" in CODE[TUTORIAL]
+    names = run(CODE[TUTORIAL].replace("100_000", "4096"), TUTORIAL)  # to save a minute
+    assert min(names["small"], names["large"]) > 0.75
+    assert names["result"].transfer == "transfers"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,7 +47,8 @@ def test_links_resolve(page):
 
 
 def test_the_manuals_own_bias_takes_batches():
-    (block,) = [block for block in python_blocks(ROOT / "docs" / "attention.md") if "class Gaussian" in block]
+    blocks = python_blocks((ROOT / "docs" / "attention.md").read_text())
+    (block,) = [block for block in blocks if "class Gaussian" in block]
     names = {"rpe": rpe, "torch": torch}
     exec(block[: block.index("\n\n\n")], names)
     points, width = torch.rand(2, 9, 3), torch.rand(4) + 1

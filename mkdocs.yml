@@ -28,6 +28,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_", "!^extra_repr$"]
             merge_init_into_class: true

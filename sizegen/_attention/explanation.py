@@ -35,6 +35,11 @@ def explain(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     """Which back end `attention` would use with these arguments, what it would fuse, and what it would skip.
 
     It plans the call, as the first forward pass would, and computes no attention.
+
+    Returns:
+        An object to print. Its `backend` is a name, or `"torch"` for torch's own kernel. `fused` names what runs
+        inside the kernels, `unfused` gives the rest with the reasons, and `visited` is the share of all pairs
+        that the forward pass computes.
     """
     request, has_heads = arguments.normalised(Request(query, key, value, *args, **kwargs))
     rows, keys = request.query.shape[-2], request.key.shape[-2]

@@ -50,7 +50,8 @@ def audit(
         runs: Independent samples of each size, and four times as many of `train_size`.
         reference_size: The reference is the mean output on 8 samples of this size. By default that is 4
             times the largest size; but a `Graph`, or a cloud no larger than that, is taken whole.
-        train_size, target_size: Together they add `result.transfer`. The model must run at both.
+        train_size: The number of tokens that the model was trained on. With `target_size`, it adds `result.transfer`.
+        target_size: The number of tokens to compare that with. The model must run at both.
         probes: For a model with one output a token: so many fixed tokens stand first in every sample, and
             their rows are compared. Distances are the RMS over them.
         metric: "distance" is Euclidean. With "predictions", for a classifier's scores, `transfer` and

@@ -40,5 +40,11 @@ def test_point_cloud_segmentation(run):
     assert figures["accuracy without neighbours"] <= 0.45  # chance is a third
 
 
+def test_lennard_jones(run):
+    figures = run("lennard_jones", "80", "8")
+    assert figures["relative error of the forces on 125 atoms"] <= 0.2
+    assert figures["relative error of the forces on 512 atoms"] <= 0.2
+
+
 def test_own_encoding(run):
     assert run("own_encoding") == pytest.approx({"strength": 2, "lag": 3}, abs=0.02)

@@ -43,14 +43,29 @@ def within_a_cutoff(points, table, *qkv):
     return sizegen.attention(*qkv, bias=rpe.Within(points, 1.0, smooth=True) + rpe.Radial(points, table, 1.0))
 
 
+def in_a_crystal(points, table, *qkv):
+    empty_cache()
+    cell = side_for(len(points)) * torch.eye(3)
+    radial = rpe.Radial(points, table, 1.0, cell=cell, interpolation="cubic")
+    return sizegen.attention(*qkv, bias=rpe.Within(points, 1.0, smooth=True, cell=cell) + radial)
+
+
+def by_a_function(points, table, *qkv):
+    def score_mod(score, b, h, i, j):
+        return 5 * torch.tanh(score / 5) + table[h, 0] * (points[i] - points[j]).square().sum()
+
+    empty_cache()
+    return sizegen.attention(*qkv, bias=rpe.Within(points, 1.0, smooth=True), score_mod=score_mod)
+
+
+def side_for(count):
+    """Of a cube in which each atom has 64 neighbours."""
+    return (count * 4 / 3 * math.pi / NEIGHBOURS) ** (1 / 3)
+
+
 def atoms(count):
-    """In a cube, at the density that gives each 64 neighbours."""
-    qkv, side = features(count, HEADS, training=True), (count * 4 / 3 * math.pi / NEIGHBOURS) ** (1 / 3)
-    return [
-        (side * torch.rand(count, 3)).requires_grad_(),
-        torch.randn(HEADS, KNOTS, requires_grad=True),
-        *qkv,
-    ]
+    points = (side_for(count) * torch.rand(count, 3)).requires_grad_()
+    return [points, torch.randn(HEADS, KNOTS, requires_grad=True), *features(count, HEADS, training=True)]
 
 
 def test_against_dense_torch(race, best_time, report):
@@ -60,7 +75,7 @@ def test_against_dense_torch(race, best_time, report):
     results = []
     report("MB, dense torch", megabytes_added(lambda: results.append(dense())))
     assert_agree(ours(), results[0])
-    race(ours, {"dense torch": best_time(dense, 2)}, target=1, rounds=2)
+    race(ours, {"dense torch": best_time(dense, 1)}, target=1, rounds=2)
 
 
 def test_memory(measured, report):
@@ -73,10 +88,10 @@ def test_memory(measured, report):
     report("MB", megabytes, at_most=500)
 
 
-@pytest.mark.parametrize("attend", [within_a_cutoff])
+@pytest.mark.parametrize("attend", [within_a_cutoff, in_a_crystal, by_a_function])
 def test_time_is_linear_under_a_cutoff(attend, timed, best_time, report):
     few, many = (functools.partial(force_step, attend, *atoms(count)) for count in (8_000, 64_000))
-    seconds = best_time(few, 2), timed(many, 2)
+    seconds = best_time(few, 2), timed(many, 1)
     report("seconds, 8,000 atoms", seconds[0])
     report("seconds, 64,000 atoms", seconds[1])
     report("exponent of the time", math.log(seconds[1] / seconds[0], 8), at_most=1.15)

@@ -3,6 +3,7 @@ site_description: Exact attention with positional biases on large point clouds, 
 site_dir: build/site
 use_directory_urls: false  # so that the built pages open from disk
 hooks: [tools/manual.py]
+extra_css: [site.css]
 watch: [README.md, CHANGELOG.md, sizegen]
 
 theme:

@@ -30,9 +30,8 @@ def tile_logits(
 ) -> tl.tuple:
     """The logits between two tiles of features, -inf for hidden pairs; and what each term's gradient reuses."""
     place, rows, keys = tile.place, tile.rows, tile.keys
-    # A bare product could be fused with the subtraction of the row's largest logit, which would then not give 0.
-    logits = tl.fma(tl.dot(outer, tl.trans(inner), input_precision=V.precision), inputs.scale * V.unit, 0.0)
-    logits, reused = add_terms(logits, inputs.terms, prepared, tile, V, TRANSPOSED)
+    products = tl.dot(outer, tl.trans(inner), input_precision=V.precision)
+    logits, reused = add_terms(products, inputs.scale * V.unit, inputs.terms, prepared, tile, V, TRANSPOSED)
 
     if inputs.log_mass is not None:
         log_mass = of_keys(load_vector(inputs.log_mass, place.batch, 0, keys), TRANSPOSED)

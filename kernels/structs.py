@@ -16,6 +16,7 @@ from torch import Tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
+RUN = tl.constexpr(16)  # keys whose entries in a per-pair operand can be loaded at once
 
 
 def coded(number: int) -> int:
@@ -64,6 +65,18 @@ def view(tensor: Tensor, *, aligned: bool = False) -> Any:
     return CodedView(tensor, 2 * batch + 3, 2 * head + 3, 2 * token - 1, 2 * column - 1)
 
 
+def view_in_runs(panel: Tensor) -> View:
+    """Of `(1, 1, rows, keys)`, with each row aligned and padded to whole runs. A GPU's panels are made so."""
+    (rows, keys), (stride, step) = panel.shape[2:], panel.stride()[2:]
+    width = -(-keys // RUN.value) * RUN.value
+    end = (panel.storage_offset() + (rows - 1) * stride + width) * panel.itemsize
+    if step != 1 or (stride | panel.data_ptr()) % RUN.value or end > panel.untyped_storage().nbytes():
+        padded, stride = panel.new_empty(rows, width), width
+        padded[:, :keys] = panel[0, 0]
+        panel = padded
+    return View(panel.as_strided((rows, width), (stride, 1)), 0, 0, stride, 1)
+
+
 @triton.jit
 def strides_of(view: View) -> tl.tuple:
     if len(view) == 5:
@@ -78,6 +91,7 @@ class Packing(NamedTuple):
     unit: float
     whole: bool
     ragged: bool
+    in_runs: bool  # each tile's keys are consecutive, and start a whole number of runs into a panel's row
 
     def pair_view(self, tensor: Tensor) -> View:
         """With whole tiles, per-pair operands are aligned. Unlike a per-token one, they may be shared by all rows."""
@@ -150,6 +164,7 @@ class Variant(NamedTuple):
     sizes: tuple[int, ...] = ()  # of each term, as its `pack` gives it
     sources: str = ""  # a digest of those modules, whose changes Triton's cache would not notice
     stages: int = 1  # of the inner loop's pipeline, which then prefetches the terms' loads too
+    warps: int = 4
     precision: str = "tf32x3"  # of the features' products, if they are float32
     exact: bool = False  # the shares are not rounded before they meet the values
     causal: bool = False

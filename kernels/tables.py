@@ -1,4 +1,4 @@
-"""Reading per-head parameters, in the unit of the logits; and the reverse, summing gradients into their columns."""
+"""Reading per-head parameters, in the unit of the logits."""
 
 import torch
 import triton
@@ -6,10 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from sizegen.kernels.structs import Place, Tile, View
-from sizegen.kernels.tiles import add_vector, address
+from sizegen.kernels.tiles import address
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+# A short table fits the lanes of a warp. The columns of a wide one are too many to compare as float16.
+SHORT, MEDIUM, WIDE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+def width_of(columns: int) -> int:
+    return (SHORT if columns <= 32 else MEDIUM if columns <= 2**14 else WIDE).value
 
 
 def in_unit(table: Tensor, unit: float) -> Tensor:
@@ -32,7 +38,7 @@ def row_of(table: View, tile: Tile) -> tl.tensor:
 @triton.jit
 def look_up(row: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`row[index]`, for a contiguous float32 row."""
-    if _INTERPRETED:
+    if INTERPRETED:
         return tl.load(row + index)
     else:
         # tl.load would move the tile through shared memory into a layout of its own, and back.
@@ -41,40 +47,42 @@ def look_up(row: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_two(row: tl.tensor, index: tl.tensor) -> tl.tuple:
+    code: tl.constexpr = "{ .reg .u64 a; mad.wide.u32 a, $3, 8, $2; ld.global.nc.v2.f32 {$0, $1}, [a]; }"
+    operands = [row.to(tl.int64), index]
+    return tl.inline_asm_elementwise(code, "=f,=f,l,r", operands, (tl.float32, tl.float32), True, 1)
+
+
+@triton.jit
+def _lane() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+
+
+@triton.jit
+def _from_lane(entry: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
+    return tl.inline_asm_elementwise(code, "=f,f,r", [entry, lane], tl.float32, True, 1)
+
+
+@triton.jit
 def look_up_short(row: tl.tensor, last: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`row[index]` for at most 32 entries: each lane of a warp holds one, and a shuffle fetches it."""
-    if _INTERPRETED:
-        return tl.load(row + index)
+    if INTERPRETED:
+        return tl.load(row + tl.minimum(index, last))
     else:
-        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
-        entry = look_up(row, tl.minimum(lane, last))
-        code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
-        return tl.inline_asm_elementwise(code, "=f,f,r", [entry, index], tl.float32, True, 1)
+        return _from_lane(look_up(row, tl.minimum(_lane(), last)), index)
 
 
 @triton.jit
-def _column_sum(gradient: tl.tensor, position: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """What a table column gets from each outer token. Positions between columns share linearly."""
-    if position.dtype.is_floating():
-        return tl.sum(gradient * tl.maximum(1 - tl.abs(position - column), 0.0), 1)
+def look_up_two(row: tl.tensor, last: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """`row[2 * index]` and its neighbour. Of the index of a `SHORT` table, only five bits count."""
+    if INTERPRETED:
+        return tl.load(row + 2 * index), tl.load(row + 2 * index + 1)
+    elif WIDTH == SHORT:
+        first, second = _load_two(row, tl.minimum(_lane(), last))
+        return _from_lane(first, index), _from_lane(second, index)
     else:
-        return tl.sum(tl.where(position == column, gradient, 0.0), 1)
-
-
-@triton.jit
-def add_to_columns(sums: View, last: tl.tensor, tile: Tile, gradient: tl.tensor, position: tl.tensor) -> None:
-    """A histogram over only the table columns that this tile reads.
-
-    The last column stands apart: it holds the unreachable or cut-off pairs, often far from the other columns.
-    """
-    highest = tl.max(tl.where(position < last, position, -1))
-    if position.dtype.is_floating():
-        highest = tl.ceil(highest)
-    lowest, highest = tl.min(position).to(tl.int32), tl.minimum(highest.to(tl.int32), last - 1)
-    if lowest <= highest:  # Triton prefetches in the outer loop only if no loop stands directly inside it
-        for column in range(lowest, highest + 1):
-            add_vector(sums, tile.place, tile.outer, column, _column_sum(gradient, position, column))
-    add_vector(sums, tile.place, tile.outer, last, _column_sum(gradient, position, last))
+        return _load_two(row, index)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sizegen.kernels.structs import Place, Tile, Tokens, View, Work, decoded, strides_of
+from sizegen.kernels.structs import RUN, Place, Tile, Tokens, View, Work, decoded, strides_of
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _ordered(order: tl.tensor, start: tl.tensor, valid: tl.tensor, place: tl.ten
 
 @triton.jit
 def _before(start: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    return tl.full([COUNT], True, tl.int1) if WHOLE else start + tl.arange(0, COUNT) < stop
+    return tl.full([COUNT], True, tl.int1) if WHOLE else tl.arange(0, COUNT) < stop - start
 
 
 @triton.jit
@@ -208,3 +208,15 @@ def pairs(view: View, batch: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) ->
 def load_pairs(view: View, batch: tl.tensor, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tensor:
     addresses, mask = pairs(view, batch, tile, TRANSPOSED)
     return tl.load(addresses, mask=mask, other=0)
+
+
+@triton.jit
+def load_pairs_in_runs(view: View, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """Of a `view_in_runs`. It reads on to the end of the last key's run, so the loads are vectors at any length."""
+    first = tl.multiple_of(tile.keys.start - tile.place.key_origin, RUN)
+    count = (tile.place.stop if TRANSPOSED else tile.place.inner_end) - tile.keys.start
+    offsets = _token_steps(view, tile.rows)[:, None] + tile.keys.steps[None, :]
+    in_a_run = tile.keys.steps < (count + (RUN - 1)) // RUN * RUN
+    mask = tile.rows.valid[:, None] & in_a_run[None, :]
+    entries = tl.load(address(view, 0, 0, tile.rows.start, first) + offsets, mask=mask, other=0)
+    return tl.trans(entries) if TRANSPOSED else entries

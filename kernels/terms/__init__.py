@@ -4,6 +4,7 @@
                        hides fields called `values` and `type`
     pack               (operands, numbers, packing) -> its own structure of operands, and a constant SIZE
     add                adds it to a tile of logits, and also returns what `differentiate` would compute again
+    bias               in place of `add`, returns the tile to add, which then shares an instruction with the scale
     differentiate      takes its gradients from those of a tile's logits, if it has any
 
 `differentiate` first reduces along the tile's inner side, in float32. It adds the result to buffers that have an
@@ -17,7 +18,8 @@ A tile's tokens are consecutive only if `V.ordered` is false.
 
 Optional are `prepare`, which runs once a program and whose plain tuple the others get as `prepared`;
 `zero_sums` and `store_sums`, for a term that uses `sums`; `MOST_COLUMNS`, a limit on per-token operands;
-`SUMS_BY_TILE`, for per-head buffers with one entry a tile; `SUMS_BY_PASS`, for ones with one entry in all,
+`READS_RUNS`, for a term that wants `Packing.in_runs`; `SUMS_BY_TILE` or `SUMS_BY_WARP`, for per-head buffers
+with one entry a tile, or one for each of its warps; `SUMS_BY_PASS`, for ones with one entry in all,
 where no two pairs read the same column; `SUMS_PER_PARAMETER` and `total`, where several sums are combined into
 each per-head gradient (a call with `lse` takes the first alone); `needs_natural_unit`, if its values could
 overflow in base 2; and `LOAD`, its demand for registers.
@@ -66,18 +68,25 @@ def prepare_terms(terms: tl.tuple, place: Place, V: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def add_terms(
-    logits: tl.tensor,
+    products: tl.tensor,
+    scale: tl.tensor,
     terms: tl.tuple,
     prepared: tl.tuple,
     tile: Tile,
     V: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tuple:
+    # A bare product could be fused with the subtraction of the row's largest logit, which would then not give 0.
+    logits = tl.fma(products, scale, 0.0)
     reused = ()
     for t in tl.static_range(len(V.kinds)):
-        logits, of_term = function_of(V, t, "add")(
-            logits, terms[t], prepared[t], tile, V.sizes[t], V, TRANSPOSED
-        )
+        if function_of(V, t, "bias") is None:
+            logits, of_term = function_of(V, t, "add")(
+                logits, terms[t], prepared[t], tile, V.sizes[t], V, TRANSPOSED
+            )
+        else:
+            bias, of_term = function_of(V, t, "bias")(terms[t], prepared[t], tile, V.sizes[t], V, TRANSPOSED)
+            logits = tl.fma(products, scale, bias) if t == 0 else logits + bias
         reused = reused + (of_term,)  # type: ignore[assignment]
     return logits, reused
 

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sizegen.kernels.structs import Packing, Tile, View, coded, decoded, view
-from sizegen.kernels.tables import add_to_columns, in_unit, look_up, look_up_short, row_of
-from sizegen.kernels.tiles import load_pairs
+from sizegen.kernels.column_sums import add_to_columns
+from sizegen.kernels.structs import Packing, Tile, View, coded, decoded, view, view_in_runs
+from sizegen.kernels.tables import SHORT, in_unit, look_up, look_up_short, row_of, width_of
+from sizegen.kernels.tiles import load_pairs, load_pairs_in_runs
 
-_SHORT, _LISTED = tl.constexpr(1), tl.constexpr(2)
+SUMS_BY_WARP = True
+READS_RUNS = True
+_LISTED, _IN_RUNS = tl.constexpr(4), tl.constexpr(8)  # added to the table's `width_of`
 _LANES = tl.constexpr(64)  # of a listed panel
 
 
@@ -28,8 +31,9 @@ class Gradients(NamedTuple):
 
 def pack(operands: dict[str, Tensor], numbers: dict[str, Any], packing: Packing) -> tuple[Operands, int]:
     table = in_unit(operands["table"], packing.unit)
-    form = _SHORT.value * (table.shape[1] <= 32) + _LISTED.value * numbers["listed"]
-    return Operands(view(table), coded(table.shape[1] - 1), packing.pair_view(operands["hops"])), form
+    form = width_of(table.shape[1]) + _LISTED.value * numbers["listed"] + _IN_RUNS.value * packing.in_runs
+    hops = view_in_runs(operands["hops"]) if packing.in_runs else packing.pair_view(operands["hops"])
+    return Operands(view(table), coded(table.shape[1] - 1), hops), form
 
 
 @triton.jit
@@ -41,8 +45,7 @@ def _load_listed(hops: View, tile: Tile, TRANSPOSED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add(
-    logits: tl.tensor,
+def bias(
     term: Operands,
     prepared: tl.tensor,
     tile: Tile,
@@ -50,14 +53,18 @@ def add(
     V: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tuple:
-    if FORM & _LISTED:
+    if _LISTED & FORM:
         hops = _load_listed(term.hops, tile, TRANSPOSED).to(tl.int32)
+    elif _IN_RUNS & FORM:
+        hops = load_pairs_in_runs(term.hops, tile, TRANSPOSED).to(tl.int32)
     else:
         hops = load_pairs(term.hops, 0, tile, TRANSPOSED).to(tl.int32)
-    if FORM & _SHORT:
-        return logits + look_up_short(row_of(term.table, tile), decoded(term.last), hops), hops
+    if FORM % 4 == SHORT:
+        return look_up_short(row_of(term.table, tile), decoded(term.last), hops), hops
     else:
-        return logits + look_up(row_of(term.table, tile), hops), hops
+        # The end of a run may hold anything.
+        hops = tl.minimum(hops.to(tl.uint32), decoded(term.last).to(tl.uint32)).to(tl.int32)
+        return look_up(row_of(term.table, tile), hops), hops
 
 
 @triton.jit
@@ -74,5 +81,5 @@ def differentiate(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     if into.table is not None:
-        add_to_columns(into.table, decoded(term.last), tile, gradient, hops)
+        add_to_columns(into.table, decoded(term.last), tile, gradient, hops, None, FORM % 4, V)
     return sums

@@ -17,10 +17,11 @@ import torch
 from dense_oracle import check, features
 
 import sizegen
+from sizegen.rpe import _shortest_path
 
 gpu_sim = pytest.importorskip("gpu_sim")
 
-from sizegen._attention.triton import tilings  # noqa: E402
+from sizegen._attention.triton import tilings, trust  # noqa: E402
 
 SIMULATED = types.SimpleNamespace(
     device="cpu", attention=functools.partial(sizegen.attention, backend="triton")
@@ -151,6 +152,44 @@ def test_400_lengths_compile_at_most_12_kernels(simulate, encoding):
     assert len(gpu_sim.compiled) <= 12
 
 
+@exhaustive
+@pytest.mark.parametrize(
+    ("encoding", "rows", "keys", "options"),
+    [(oracle.distance, 128, 512, {"is_causal": True}), (oracle.radial, 70, 600, {"pool": "mean"})],
+    ids=["whole", "cut"],
+)
+def test_inference_on_long_rows_takes_wide_tiles(simulate, encoding, rows, keys, options):
+    simulate(90)
+    tensors = features((), 1, rows, keys, 64, dtype=torch.bfloat16)
+    check(SIMULATED, *tensors, encoding(1, rows, keys), wanted=[], **options)
+    assert all("m64n128k16" in kernel.asm["ptx"] for kernel in main_kernels())
+
+
+@pytest.mark.parametrize("cap", [5, pytest.param(40, marks=exhaustive)])
+def test_what_pads_the_rows_of_a_gpu_s_hops_is_harmless(simulate, monkeypatch, cap):
+    """The window's first visible key is at no multiple of 16."""
+
+    def as_on_a_gpu(*arguments):
+        hops = hop_panel(*arguments)
+        return torch.nn.functional.pad(hops.contiguous(), (0, -hops.shape[1] % 16), value=255)[:, :70]
+
+    hop_panel = _shortest_path.hop_panel
+    monkeypatch.setattr(_shortest_path, "hop_panel", as_on_a_gpu)
+    simulate(80)
+    encodings = oracle.shortest_path(1, 70, 70, cap), oracle.window(1, 70, 70, 21, 50)
+    check(SIMULATED, *features((), 1, 70, 70, dtype=torch.float16), *encodings, wanted=["k", "table0"])
+
+
+@exhaustive
+@pytest.mark.parametrize("encoding", [oracle.shortest_path, oracle.radial], ids=name_of)
+def test_table_gradients_in_tiles_that_warps_share(simulate, monkeypatch, encoding):
+    simulate(80)
+    monkeypatch.setattr(
+        trust, "tuned_or_listed", lambda *_: tilings.Tilings(*[tilings.Tiling(32, 16, 4, 1)] * 3)
+    )
+    check(SIMULATED, *features((), 1, 70, 70), encoding(1, 70, 70), wanted=["table0"])
+
+
 def test_float32_follows_the_matmul_precision_of_torch(simulate):
     simulate(80)
     tensors, errors = features((), 1, 70, 70), {}
@@ -178,11 +217,18 @@ def test_the_interpreter_still_runs_the_kernels():
     pytest.importorskip("triton", "3.7")  # the interpreter of 3.6 fails with NumPy 2.4
     program = """
 import dense_oracle as oracle, torch, sizegen
-encodings = [make(1, 20, 20) for make in (oracle.distance, oracle.offset, oracle.shortest_path)]
-tensors, results = [x.requires_grad_() for x in oracle.features((), 1, 20, 20)], []
+torch.manual_seed(0)
+encodings = [make(1, 20, 20) for make in (oracle.distance, oracle.offset, oracle.shortest_path, oracle.radial)]
+tensors, gains, results = oracle.features((), 1, 20, 20), torch.rand(5), []
+leaves = [x.requires_grad_() for x in (*tensors, gains, *[e.tensors["table"] for e in encodings[1:]])]
+functions = {
+    "score_mod": lambda score, b, h, i, j: gains[(i * j) % 5] * score.tanh(),
+    "mask_mod": lambda b, h, i, j: (i + j) % 3 > 0,
+}
 for backend in ("triton", "reference"):
-    output = sizegen.attention(*tensors, bias=sum(e.make(**e.tensors) for e in encodings), backend=backend)
-    results.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
+    bias = sum(e.make(**e.tensors) for e in encodings)
+    output = sizegen.attention(*tensors, bias=bias, backend=backend, **functions)
+    results.append([output, *torch.autograd.grad(output.square().sum(), leaves)])
 torch.testing.assert_close(*results)
 """
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])

@@ -79,11 +79,12 @@ def _is_of_formula(call: Call, address: Address) -> bool:
     return not isinstance(address, str) and call.terms[address[0]].kind._has_program()
 
 
-def _table_sums(call: Call, address: Any) -> tuple[ModuleType, bool, int]:
-    """For a per-head operand: its term's kernel, whether that keeps sums by tile, and how many in a row."""
+def _table_sums(call: Call, address: Any, warps: int = 4) -> tuple[ModuleType, int, int]:
+    """For a per-head operand: its term's kernel, its rows of sums a tile (0 for one a token), and their length."""
     module = terms.module_of(call.terms[address[0]].kind._name)
     columns = call.at(address)[1].shape[1] * getattr(module, "SUMS_PER_PARAMETER", 1)
-    return module, getattr(module, "SUMS_BY_TILE", False), columns
+    by_tile = warps if getattr(module, "SUMS_BY_WARP", False) else int(getattr(module, "SUMS_BY_TILE", False))
+    return module, by_tile, columns
 
 
 def _table_bytes(call: Call) -> int:
@@ -94,7 +95,7 @@ def _table_bytes(call: Call) -> int:
             module, by_tile, columns = _table_sums(call, address)
             if getattr(module, "SUMS_BY_PASS", False):
                 continue
-            total += -(-columns // (16 if by_tile and call.segments is None else 1))
+            total += -(-columns * by_tile // 16) if by_tile and call.segments is None else columns
     return 4 * call.query.shape[0] * call.query.shape[1] * total
 
 
@@ -141,8 +142,8 @@ class _Partials:
             )
             return self.shared[-1][1]
         if role.per == "head":
-            module, by_tile, columns = _table_sums(self.call, address)
-            tiles, tokens = launch.tiles, launch.tokens
+            module, by_tile, columns = _table_sums(self.call, address, launch.tiling.warps)
+            tiles, tokens = by_tile * launch.tiles, launch.tokens
             if getattr(module, "SUMS_BY_PASS", False):
                 partials = gradient.new_zeros((launch.batch, launch.heads, 1, columns))
             else:

@@ -27,7 +27,7 @@ class Launch:
         self.job, self.tiling = job, tiling
         self.batch, self.heads, rows, _ = call.query.shape
         self.tokens = call.key.shape[2] if side == "keys" else rows
-        own = call.plan(side, tiling.outer, torch.int32, job.variant.whole)
+        own = call.plan(side, tiling.outer, torch.int32, job.packing.whole or job.packing.in_runs)
         self.plan, self.tiles = own.tiles, own.tiles.shape[2]
         if splits is None and call.plans is None:
             splits = (
@@ -56,29 +56,27 @@ class Launch:
 
     def run(self, kernel: Any, **arguments: Any) -> None:
         outer, inner, warps, stages = self.tiling
-        variant = self.job.variant._replace(outer=outer, inner=inner, stages=stages)
-        self._start(kernel, self.splits, variant, warps, arguments)
+        variant = self.job.variant._replace(outer=outer, inner=inner, stages=stages, warps=warps)
+        self._start(kernel, self.splits, variant, arguments)
 
     def run_by_tile(self, kernel: Any, **arguments: Any) -> None:
         """For a kernel with no inner loop and no terms, of which few variants are then compiled."""
         own = self.job.variant
         variant = Variant(0, own.value_size, self.tiling.outer, 1, own.pool, own.unit, ordered=own.ordered)
-        self._start(kernel, 1, variant, 4, arguments)
+        self._start(kernel, 1, variant, arguments)
 
     def partials(self, *shape: int) -> Tensor:
         """Zeros for each program's results: `(splits * B, H, *shape)`."""
         return self.plan.new_zeros((self.splits * self.batch, self.heads, *shape), dtype=torch.float32)
 
-    def _start(
-        self, kernel: Any, splits: int, variant: Variant, warps: int, arguments: dict[str, Any]
-    ) -> None:
+    def _start(self, kernel: Any, splits: int, variant: Variant, arguments: dict[str, Any]) -> None:
         programs = splits * self.batch * self.tiles * self.heads  # one axis: the others end at 65,535
         kernel.run(
             grid=(programs,),
             warmup=False,
             work=self.work,
             V=variant,
-            num_warps=warps,
+            num_warps=variant.warps,
             num_stages=variant.stages,
             enable_fp_fusion=True,
             **arguments,

@@ -84,7 +84,10 @@ def logit_unit(call: Call) -> float:
 
 
 def pack(call: Call, chip: Chip, tilings: Tilings, whole: bool, precision: str) -> Job:
-    packing = Packing(logit_unit(call), whole, call.segments is not None)
+    in_runs = call.plans is None and any(
+        getattr(terms.module_of(term.kind._name), "READS_RUNS", False) for term in call.terms
+    )
+    packing = Packing(logit_unit(call), whole, call.segments is not None, in_runs)
     plan = None if call.plans is None else next(iter(call.plans.values()))
     structs, sizes, files = [], [], []
     forms: list[Hashable] = []

@@ -54,10 +54,10 @@ class Tilings(NamedTuple):
     both: Tiling | None = None
 
     def longest_side(self) -> int:
-        """No inner side is longer than its outer one."""
-        return max(
-            self.forward.outer, self.queries.outer, self.keys.outer, self.both.outer if self.both else 0
-        )
+        return max(max(own.outer, own.inner) for own in self if own is not None)
+
+    def narrowed(self) -> "Tilings":
+        return self._replace(forward=_SQUARE) if self.forward == _WIDE else self
 
     def within(self, side: int) -> "Tilings":
         return Tilings._make(
@@ -105,19 +105,34 @@ TILINGS = {
 }
 
 _SQUARE, _NARROW, _TALL = Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(128, 64, 8, 2)
+_WIDE = Tiling(64, 128, 4, 2)  # halves what a pair pays for the loop, but takes nearly every register
 
 # On Hopper, for half precision, head sizes up to 64 and at most one term: by its kind, and by pooling.
 # A single backward pass needs tall tiles, to keep its atomics few, and is listed where those do not spill.
 HOPPER_TILINGS: dict[tuple[tuple[str, ...], bool], Tilings] = {
     ((), False): Tilings(_SQUARE, _SQUARE, _NARROW, _TALL),
     ((), True): Tilings(_SQUARE, _SQUARE, _SQUARE, _TALL),
-    (("distance",), False): Tilings(_SQUARE, _SQUARE, _NARROW),
-    (("distance",), True): Tilings(_SQUARE, _SQUARE, _NARROW, _TALL),
+    (("distance",), False): Tilings(_WIDE, _SQUARE, _NARROW),
+    (("distance",), True): Tilings(_WIDE, _SQUARE, _NARROW, _TALL),
+    (("radial",), False): Tilings(_WIDE, _NARROW, _NARROW),
+    (("radial",), True): Tilings(_WIDE, _NARROW, _NARROW),
     (("offset",), False): Tilings(_SQUARE, _NARROW, _NARROW),
     (("offset",), True): Tilings(_SQUARE, _NARROW, _SQUARE),
     (("hops",), False): Tilings(_SQUARE, _SQUARE, _NARROW),
     (("hops",), True): Tilings(_SQUARE, _SQUARE, _NARROW),
 }
+
+
+def suits_wide_tiles(call: Call) -> bool:
+    """Rows must be long and start at the first key. Training, or more to a point, would overflow the registers."""
+    if call.trained or call.segments is not None or call.plans is not None or call.band is not None:
+        return False
+    return call.key.shape[2] >= 4 * _WIDE.inner and all(
+        tensor.dtype == torch.float32 and tensor.shape[3] <= 3
+        for term in call.terms
+        for name, tensor in term.operands.items()
+        if term.kind._roles[name].coordinates
+    )
 
 
 def remember(family: Family, chip: Chip, winners: Tilings) -> Path:

@@ -10,7 +10,7 @@ from sizegen._attention.call import Call, KernelFailure
 from sizegen._attention.plan import LEAF
 from sizegen._attention.triton import chips, gradients, self_check, store
 from sizegen._attention.triton.packing import Job, has_whole_tiles, matmul_precision, pack
-from sizegen._attention.triton.tilings import Family, Tilings, tuned_or_listed
+from sizegen._attention.triton.tilings import Family, Tilings, suits_wide_tiles, tuned_or_listed
 
 _verdicts: dict[Hashable, Tilings | str] = {}  # the tilings that passed, or why none did
 
@@ -41,6 +41,8 @@ def job_for(call: Call) -> Job:
     wished = on_trial or tuned_or_listed(Family.of(call, precision), chip)
     if wished.both is not None and not gradients.one_pass_suffices(call):
         wished = wished._replace(both=None)
+    if not suits_wide_tiles(call):
+        wished = wished.narrowed()
     if call.plans is not None:
         wished = wished.within(LEAF)
     job = pack(call, chip, wished, has_whole_tiles(call, wished), precision)

@@ -83,11 +83,11 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
             (name, _view(tensor), _view(into.get((index, name))), name in roles and roles[name].per == "head")
             for name, tensor in term.in_float32().items()
         ]
-        if term.kind._has_program():
+        if (kernel := term.kind._cpu_kernel(term)) is None:
             trained = frozenset(name for name in roles if (index, name) in into) if into else None
             terms.append(_as_formula(term, operands, trained))
         else:
-            terms.append({"name": term.kind._name, "operands": operands, "numbers": term.numbers})
+            terms.append({"name": kernel, "operands": operands, "numbers": term.numbers})
     plan = call.plan("queries", _MODULE.TILE_ROWS, torch.int64, aligned)
     return {
         "arrays": {name: _view(tensor) for name, tensor in arrays.items() if tensor is not None},

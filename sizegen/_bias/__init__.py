@@ -10,7 +10,7 @@ from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, che
 from sizegen._bias.grid_coords import grid_coords
 from sizegen._bias.intervals import Interval
 from sizegen._bias.of_points import OfPoints, Part
-from sizegen._bias.periodic import PERIODIC_ROLES, distance_range, pair_distance
+from sizegen._bias.periodic import PERIODIC_ROLES, distance_range, fits_cpu_kernels, pair_distance
 from sizegen._bias.points import (
     POINT_ROLES,
     ROUNDING,
@@ -69,6 +69,7 @@ __all__ = [
     "checked_types",
     "distance_range",
     "distances",
+    "fits_cpu_kernels",
     "flatten_batch",
     "greatest_distance",
     "grid_coords",

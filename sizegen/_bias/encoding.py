@@ -96,6 +96,11 @@ class Encoding(Bias):
         return cls._pair is not None or cls._program is not None
 
     @classmethod
+    def _cpu_kernel(cls, term: Term) -> str | None:
+        """The hand-written C++ term that runs it, or None if its program is interpreted."""
+        return None if cls._has_program() else cls._name
+
+    @classmethod
     def _coordinates(cls, term: Term) -> tuple[Tensor, Tensor] | None:
         """Of the queries and the keys. Tokens that are close in these see the same others."""
         found = {role.per: term.operands[name] for name, role in cls._roles.items() if role.coordinates}

@@ -27,6 +27,7 @@ PERIODIC_ROLES = {
     "cell": per_query(),  # flattened
     "measures": per_query(),  # the last result of `measured_cell`
 }
+_MOST_KERNEL_AXES = 3  # as in csrc/cpu/attention/lattice.h
 _FLATTEST = 1e-6  # a height over its vector's length
 _FLOAT32_SIZES = (1e-15, 1e15)  # the kernels square distances
 _SLACK = 2.0**-19  # what float32 may lose of a distance, over the cell's longest
@@ -130,6 +131,13 @@ def pair_distance(operands: Mapping[str, Tensor], dtype: torch.dtype | None = No
         for axis in range(axes):
             difference = difference + shifts[axis] * operands["cell"][axis * axes : (axis + 1) * axes]
     return torch.linalg.vector_norm(difference)
+
+
+def fits_cpu_kernels(operands: Mapping[str, Tensor]) -> bool:
+    """Whether the C++ terms of points can read these in place of `pair_distance`."""
+    points, key_points = operands["points"], operands["key_points"]
+    in_float32 = points.dtype == key_points.dtype == torch.float32
+    return in_float32 and ("cell" not in operands or points.shape[-1] <= _MOST_KERNEL_AXES)
 
 
 def distance_range(boxes: Mapping[str, Interval]) -> Interval:

@@ -15,6 +15,7 @@ from sizegen._bias import (
     Term,
     distance_range,
     distances,
+    fits_cpu_kernels,
     greatest_distance,
     least_distance,
     pair_distance,
@@ -35,6 +36,10 @@ class _PeriodicDistance(Encoding, name="periodic_distance"):
     @staticmethod
     def _bound(offsets: Interval, weight: Tensor, **geometry: Any) -> Tensor:
         return weight * torch.where(weight < 0, *distance_range(geometry))
+
+    @classmethod
+    def _cpu_kernel(cls, term: Term) -> str | None:
+        return "distance" if fits_cpu_kernels(term.operands) else None
 
 
 class Distance(OfPoints, name="distance"):

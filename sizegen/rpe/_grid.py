@@ -42,6 +42,10 @@ class _JointGrid(Encoding, name="joint_grid"):
         return table[entry + len(table) // 2]
 
     @classmethod
+    def _cpu_kernel(cls, term: Term) -> str:
+        return "joint_grid"
+
+    @classmethod
     def _cutoff(cls, term: Term) -> Term | None:
         sides = (2 * term.operands["reaches"][0] + 1).tolist()
         table = term.operands["table"].unflatten(1, sides)
@@ -126,6 +130,10 @@ class Grid(Encoding, name="grid"):
         offsets = (key_coords - coords).clamp(-(side // 2), side // 2)
         entries = [table[offsets[axis] + (axis * side + side // 2)] for axis in range(len(coords))]
         return sum(entries[1:], entries[0])
+
+    @classmethod
+    def _cpu_kernel(cls, term: Term) -> str:
+        return "grid"
 
     @classmethod
     def _cutoff(cls, term: Term) -> Term | None:

@@ -1,7 +1,7 @@
 """The terms that `Radial` stands for when it has a cell, types or cubic pieces.
 
-Each piece between two knots is a polynomial in the share of the way. Plain torch turns the table into their
-coefficients once, so a pair reads one number for each power.
+A piece lies between two knots, and a cubic one also reads the knot on either side. Each row of the table is
+padded once, so that the knots of every piece follow each other, and all rows are then joined.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from sizegen._bias import (
     Interval,
     Term,
     distance_range,
+    fits_cpu_kernels,
     pair_distance,
     per_head,
     per_key,
@@ -26,10 +27,8 @@ from sizegen._bias import (
     table_bound,
     visible_columns,
 )
-from sizegen._modes import is_observed
 from sizegen.rpe._within import hard_radius
 
-_POWERS = ("constant", "linear", "quadratic", "cubic")  # each `(H, T)`, or `(H, Z * Z * T)`
 # A pair's pieces start at the key's less the query's: kernels subtract two such numbers in one step.
 _TYPE_ROLES = {"start": per_query(integer=True), "key_start": per_key(integer=True)}
 
@@ -37,27 +36,23 @@ _TYPE_ROLES = {"start": per_query(integer=True), "key_start": per_key(integer=Tr
 class _Spline(Encoding):
     """`peaks` is `(H, T)`. No type's piece rises above the greater of the peaks at its two ends."""
 
-    # The knots in a unit of length, the last knot, and whether any may be -inf.
-    _number_types: ClassVar = {"per_unit": float, "last": float, "hides": bool}
-    _typical_numbers: ClassVar = {"per_unit": 0.75, "last": 1.0}
+    # The knots in a unit of length, the last knot, and whether the pieces are cubic.
+    _number_types: ClassVar = {"per_unit": float, "last": float, "cubic": bool}
     _decays = _is_of_distance = True
 
     @staticmethod
-    def _pair(per_unit: Tensor, last: Tensor, hides: bool, **own: Tensor) -> Tensor:
+    def _pair(knots: Tensor, per_unit: Tensor, last: Tensor, cubic: bool, **own: Tensor) -> Tensor:
         position = (pair_distance(own, per_unit.dtype) * per_unit).clamp(max=last)
         piece = position.int()
         share = position - piece.to(position.dtype)
         if "start" in own:
             piece = piece + (own["key_start"][0] - own["start"][0])
-        constant, slope = own["constant"][piece], own["linear"][piece]
-        if "cubic" in own:  # as two lines, since kernels read two tables at once
-            return share * share * (share * own["cubic"][piece] + own["quadratic"][piece]) + (
-                share * slope + constant
-            )
-        if not hides:
-            return share * slope + constant
-        falls = slope == -torch.inf  # which must stay out of products with 0
-        return torch.where(falls & (share > 0), -torch.inf, constant + share * torch.where(falls, 0, slope))
+        if cubic:
+            return _catmull_rom(share, knots[piece], knots[piece + 1], knots[piece + 2], knots[piece + 3])
+        low, high = knots[piece], knots[piece + 1]
+        falls = high == -torch.inf  # which must stay out of products with 0
+        rise = torch.where(falls | (low == -torch.inf), 0, high - low)
+        return torch.where(falls & (share > 0), -torch.inf, share * rise + low)
 
     @staticmethod
     def _bound(offsets: Interval, peaks: Tensor, per_unit: float, **own: Any) -> Tensor:
@@ -70,16 +65,27 @@ class _Spline(Encoding):
         radius = farthest / term.numbers["per_unit"] * (1 + ROUNDING)
         return None if farthest == term.numbers["last"] else hard_radius(term.operands, radius)
 
+    @classmethod
+    def _cpu_kernel(cls, term: Term) -> str | None:
+        return "radial" if fits_cpu_kernels(term.operands) else None
 
-def _kind(periodic: bool, typed: bool, cubic: bool) -> type[_Spline]:
+
+def _catmull_rom(share: Tensor, before: Tensor, low: Tensor, high: Tensor, after: Tensor) -> Tensor:
+    rise, slope = high - low, (high - before) * 0.5
+    bend = rise - slope
+    cubic = (after - low) * 0.5 - rise - bend
+    return ((cubic * share + (bend - cubic)) * share + slope) * share + low
+
+
+def _kind(periodic: bool, typed: bool) -> type[_Spline]:
     """Each form has only the operands that it reads."""
-    name = "_".join(["periodic"] * periodic + ["typed"] * typed + ["cubic"] * cubic + ["radial"])
+    name = "_".join(["periodic"] * periodic + ["typed"] * typed + ["spline"])
     roles = (PERIODIC_ROLES if periodic else POINT_ROLES) | (_TYPE_ROLES if typed else {})
-    roles |= dict.fromkeys([*_POWERS[: 4 if cubic else 2], "peaks"], per_head("(H, pieces)"))
+    roles |= {"knots": per_head("(H, knots)"), "peaks": per_head("(H, T)")}
     return new_class(name, (_Spline,), {"name": name}, lambda body: body.update(_roles=roles))
 
 
-_KINDS = {form: _kind(*form) for form in itertools.product((False, True), repeat=3) if any(form)}
+_KINDS = {form: _kind(*form) for form in itertools.product((False, True), repeat=2)}
 
 
 def spline_term(
@@ -90,33 +96,16 @@ def spline_term(
     cubic: bool,
 ) -> Term:
     """`types` are `(..., n, 1)`, and checked."""
-    knots, operands = table.shape[-1], dict(geometry)
+    last, operands = table.shape[-1] - 1, dict(geometry)
+    # A mirrored knot gives each end the slope 0. The piece of the last knot is read only at its start.
+    ends = [table[..., 1:2], table, table[..., -2:-1]] if cubic else [table]
+    knots = torch.cat([*ends, table[..., -1:]], -1)
     if types is not None:
-        operands |= {"start": types[0] * (-table.shape[2] * knots), "key_start": types[1] * knots}
-    coefficients, peaks = _cubic_pieces(table) if cubic else _linear_pieces(table)
-    operands |= {name: x.flatten(1) for name, x in zip(_POWERS, coefficients, strict=False)}
-    operands["peaks"] = peaks.detach() if types is None else peaks.detach().amax((1, 2))
-    # Guarding against -inf costs each pair five steps. Only a plain call on a CPU can look at no cost.
-    can_look = table.is_cpu and not torch.compiler.is_compiling() and not is_observed([table])
-    hides = not cubic and (not can_look or bool((table == -torch.inf).any()))
-    numbers = {"per_unit": (knots - 1) / cutoff, "last": float(knots - 1), "hides": hides}
-    return Term(_KINDS["cell" in geometry, types is not None, cubic], operands, numbers)
-
-
-def _next(knots: Tensor) -> Tensor:
-    """The last knot follows itself, so its piece is constant."""
-    return torch.cat([knots[..., 1:], knots[..., -1:]], -1)
-
-
-def _linear_pieces(table: Tensor) -> tuple[list[Tensor], Tensor]:
-    hides = table == -torch.inf
-    finite = table.masked_fill(hides, 0)
-    return [table, (_next(finite) - finite).masked_fill(_next(hides), -torch.inf)], table
-
-
-def _cubic_pieces(table: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Catmull-Rom's slopes in Hermite's basis. A piece stays below its four Bezier points."""
-    slope = torch.nn.functional.pad((table[..., 2:] - table[..., :-2]) / 2, (1, 1))
-    rise, next_slope = _next(table) - table, _next(slope)
-    coefficients = [table, slope, 3 * rise - 2 * slope - next_slope, slope + next_slope - 2 * rise]
-    return coefficients, table + slope.abs() / 3
+        row = knots.shape[-1]
+        operands |= {"start": types[0] * (-table.shape[2] * row), "key_start": types[1] * row}
+    peaks = table.detach()
+    if cubic:  # a piece stays below its four Bezier points
+        peaks = peaks + (knots[..., 2:-1] - knots[..., :-3]).detach().abs() / 6
+    operands |= {"knots": knots.flatten(1), "peaks": peaks if types is None else peaks.amax((1, 2))}
+    numbers = {"per_unit": last / cutoff, "last": float(last), "cubic": cubic}
+    return Term(_KINDS["cell" in geometry, types is not None], operands, numbers)

@@ -20,6 +20,7 @@ from sizegen._bias import (
     Term,
     distance_range,
     distances,
+    fits_cpu_kernels,
     least_distance,
     pair_distance,
 )
@@ -59,6 +60,10 @@ class _PeriodicWithin(_Ball, name="periodic_within"):
     @staticmethod
     def _bound(offsets: Interval, radius: float, smooth: bool, **geometry: Interval) -> Tensor:
         return torch.where(distance_range(geometry).low > radius, -torch.inf, 0)
+
+    @classmethod
+    def _cpu_kernel(cls, term: Term) -> str | None:
+        return "within" if fits_cpu_kernels(term.operands) else None
 
 
 class Within(OfPoints, _Ball, name="within"):

@@ -2,19 +2,22 @@
 // subtracted directly: expanding the square would lose the distances of a cloud far from the origin.
 #pragma once
 
+#include "lattice.h"
 #include "term.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
 // Takes the operands `points` and `key_points`. Where those were float64, `points_rest` and `key_points_rest`
-// hold what rounding them to float32 lost.
+// hold what rounding them to float32 lost. With a `cell`, a Lattice does the work.
 class Points {
  public:
   Points(const TermContext& context, const TermInputs& inputs)
       : dimensions_(inputs.operand("points").values.size[3]),
         queries_(block_rows(inputs.operand("points").values, context.block)),
         keys_(key_rows(inputs.operand("key_points").values, context)),
-        query_lanes_(context.scratch.floats(dimensions_ * kTileRows)) {
+        query_lanes_(context.scratch.floats(dimensions_ * kTileRows)),
+        lattice_(Lattice::of(context, inputs)) {
+    if (lattice_) return;
     const Block& block = context.block;
     if (keys_.stride == dimensions_) {
       key_extent_ = extent(keys_.data, block.keys * dimensions_, 0);
@@ -34,9 +37,10 @@ class Points {
       key_sums_ = context.deferred.floats(block_keys(gradient, block, 0), dimensions_);
   }
 
-  bool want_gradients() const { return query_sums_ || key_sums_; }
+  bool want_gradients() const { return lattice_ ? lattice_->wants_gradients() : query_sums_ || key_sums_; }
 
   void begin_rows(const Tile& tile) {
+    if (lattice_) return lattice_->begin_rows(tile);
     read_lanes(queries_, tile, query_lanes_);
     if (rest_lanes_) read_lanes(query_rests_, tile, rest_lanes_);
     if (query_sums_) __builtin_memset(query_sum_lanes_, 0, dimensions_ * kTileRows * sizeof(float));
@@ -49,6 +53,7 @@ class Points {
   // Calls visit(cell, distances) for each vector of the tile.
   template <class Visit>
   void for_each_distance(const Tile& tile, Visit visit) const {
+    if (lattice_) return lattice_->sweep<true>(tile, visit);
     if (extreme_) return sweep_extreme(tile, visit);
     rest_lanes_ ? sweep_by_dimensions<true, true>(tile, visit)
                 : sweep_by_dimensions<false, true>(tile, visit);
@@ -57,6 +62,7 @@ class Points {
   // The same with squared distances, which may leave float32's range if the tile `is_extreme`.
   template <class Visit>
   void for_each_square(const Tile& tile, Visit visit) const {
+    if (lattice_) return lattice_->sweep<false>(tile, visit);
     rest_lanes_ ? sweep_by_dimensions<true, false>(tile, visit)
                 : sweep_by_dimensions<false, false>(tile, visit);
   }
@@ -69,10 +75,12 @@ class Points {
   }
 
   void differentiate(const Tile& tile, const float* pulls) {
+    if (lattice_) return lattice_->differentiate(tile, pulls);
     rest_lanes_ ? add_forces<true>(tile, pulls) : add_forces<false>(tile, pulls);
   }
 
   void end_rows(const Tile& tile) {
+    if (lattice_) return lattice_->end_rows(tile);
     if (query_sums_) lanes_to_rows(query_sum_lanes_, dimensions_, tile, query_sums_ + tile.row * dimensions_);
   }
 
@@ -220,6 +228,7 @@ class Points {
   const Matrix queries_;
   const FloatRows keys_;
   float* const query_lanes_;
+  Lattice* const lattice_;
   Matrix query_rests_{};
   FloatRows key_rests_{};
   float* rest_lanes_ = nullptr;

@@ -185,6 +185,18 @@ SIZEGEN_INLINE TwoDoubles load_two_as_doubles(const float* source) {
 #endif
 }
 
+// to[i] += source[i], for a count of 1, 2 or 4.
+template <int kCount>
+SIZEGEN_INLINE void accumulate_as_doubles(double* to, const float* source) {
+  typedef double Two __attribute__((vector_size(16), aligned(8)));
+#if SIZEGEN_LANES > 4
+  if constexpr (kCount == 4)
+    return _mm256_storeu_pd(to, _mm256_loadu_pd(to) + _mm256_cvtps_pd(load_as<Four>(source)));
+#endif
+  if constexpr (kCount == 1) *to += *source;
+  for (int i = 0; i + 1 < kCount; i += 2) *reinterpret_cast<Two*>(to + i) += load_two_as_doubles(source + i);
+}
+
 SIZEGEN_INLINE Words load_uint8(const void* source) {
 #if SIZEGEN_LANES == 16
   return Words(_mm512_cvtepu8_epi32(load_as<__m128i>(source)));
@@ -233,12 +245,10 @@ struct Pairs {
   Floats first, second;
 };
 
-// table[2 * index] and table[2 * index + 1], for the int32 indices stored at `indices`. Plain loads of
+// table[index] and table[index + 1], for the int32 indices stored at `indices`. Plain loads of
 // both at once are several times faster than two gathers.
 SIZEGEN_INLINE Pairs gather_pairs(const float* table, const float* indices) {
-  const auto pair = [&](int lane) {
-    return load_as<double>(table + 2 * std::uint64_t{load_as<std::uint32_t>(indices + lane)});
-  };
+  const auto pair = [&](int lane) { return load_as<double>(table + load_as<std::uint32_t>(indices + lane)); };
   const auto two_pairs = [&](int lane) { return Four(TwoDoubles{pair(lane), pair(lane + 1)}); };
   const Floats low = join_fours([&](int group) { return two_pairs(4 * group); });
   const Floats high = join_fours([&](int group) { return two_pairs(4 * group + 2); });

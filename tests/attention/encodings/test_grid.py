@@ -19,6 +19,16 @@ class TestJoint(suites.PerToken):
     make = staticmethod(functools.partial(oracle.grid, reaches=(2, 0, 4), joint=True))
 
 
+@pytest.mark.parametrize(
+    ("reaches", "joint"),
+    [((0,), False), ((300,), False), ((0,), True), ((20, 25), True), ((90, 80), True), ((1, 2, 1, 2), True)],
+    ids=str,
+)
+def test_tables_from_tiny_to_longer_than_the_pairs(native, reaches, joint):
+    bias = oracle.grid(1, 70, 150, reaches=reaches, joint=joint, side=3 * max(reaches) + 2)
+    check(native, *features((), 1, 70, 150), bias)
+
+
 def test_point_transformer_v3(target):
     """It keeps the axes' rows one after another, heads last, and subtracts the key from the query."""
     patches, reach = torch.randint(40, (3, 48, 3)), 11

@@ -52,6 +52,14 @@ class TestCubic(suites.PerToken):
             assert (result.cpu() - expected).abs().max() <= 2e-5 * expected.abs().max()
 
 
+@pytest.mark.parametrize("cubic", [False, True], ids=["linear", "cubic"])
+@pytest.mark.parametrize(("types", "knots"), [(1, 2), (2, 9), (5, 20), (9, 30), (30, 30)])
+def test_tables_from_tiny_to_longer_than_the_pairs(native, types, knots, cubic):
+    """The CPU kernel sums a gradient in copies of the table, in the table itself, or in a list."""
+    bias = oracle.radial(1, 70, 75, knots=knots, types=types, cubic=cubic)
+    check(native, *features((), 1, 70, 75), bias)
+
+
 def test_uni_mol(target):
     """Its bias is a small network on Gaussians of an affine map of the distance, one map for each pair of types.
 

@@ -58,10 +58,11 @@ def test_panels_count_columns_from_the_segment(sizes, both_ways, cap, device):
         np.testing.assert_array_equal(panel[defined], cases.capped(expected, cap)[defined])
 
 
-@pytest.mark.parametrize("both_ways", [True, False])
-def test_a_panel_that_outgrows_the_cache(both_ways):
+@pytest.mark.parametrize(("edges_a_node", "both_ways"), [(2, True), (2, False), (8, True)])
+def test_a_panel_that_outgrows_the_cache(edges_a_node, both_ways):
+    """With more edges, the search ends before the cap, on a few scattered nodes."""
     n, rows = 16_000, range(50, 50 + 1024 + 64 + 5)
-    matrix = cases.random_graph(n, 2 * n, both_ways=both_ways)
+    matrix = cases.random_graph(n, edges_a_node * n, both_ways=both_ways)
     panel = hop_panel(Graph.from_scipy(matrix)._adjacency, rows, 9, None)
     np.testing.assert_array_equal(panel[::7], cases.capped(cases.distances(matrix, rows[::7]), 9))
 

@@ -44,8 +44,10 @@ class Search {
 
  private:
   static constexpr int kPushCost = 2;  // of an edge, in pulled edges
+  static constexpr Node kTurn = 512;   // nodes that a pull reads before it records them
   static constexpr int kLevelsWorthOneDescent = 16;
-  static constexpr Index kLargeResult = 16 << 20;  // bytes
+  static constexpr Index kLargeResult = 16 << 20, kCachedBytes = 512 << 10;
+  static constexpr Index kMostReadBlindly = 32;  // edges of a node
 
   template <class T>
   T* take(Index count) {
@@ -102,6 +104,14 @@ class Search {
 
   static Index degree(const Edges& edges, Node node) { return edges.starts[node + 1] - edges.starts[node]; }
 
+  bool outgrows_cache() const { return size_ * Index{sizeof(Bits)} > kCachedBytes; }
+
+  // Asks for the sets of the node's first neighbours.
+  void prefetch_neighbours(const Edges& edges, Node node, Index most, const Bits* sets) const {
+    const Index first = edges.starts[node], count = degree(edges, node) < most ? degree(edges, node) : most;
+    for (Index edge = first; edge < first + count; ++edge) __builtin_prefetch(sets + (edges.nodes[edge] - begin_));
+  }
+
   // Takes in the nodes that sources reach at one distance. It keeps its own copies of the search's fields,
   // which the compiler can then hold in registers.
   class Level {
@@ -145,7 +155,7 @@ class Search {
   };
 
   void push(int distance) {
-    constexpr Node kAhead = 8;
+    constexpr Node kAhead = 8, kTargetsAhead = 2;
     Bits* __restrict const next = next_;
     Word* __restrict const touched = touched_;
     const Node begin = begin_;
@@ -154,6 +164,8 @@ class Search {
         __builtin_prefetch(out_.nodes + out_.starts[active_[i + kAhead]]);
         __builtin_prefetch(frontier_ + active_[i + kAhead]);
       }
+      if (outgrows_cache() && i + kTargetsAhead < active_count_)
+        prefetch_neighbours(out_, active_[i + kTargetsAhead], kMostReadBlindly, next);
       const Node node = active_[i];
       const Bits sources = frontier_[node];
       for (Index edge = out_.starts[node], end = out_.starts[node + 1]; edge < end; ++edge) {
@@ -175,13 +187,13 @@ class Search {
 
   // Reading neighbours and recording them take turns: among random reads, the processor foresees no stream.
   void pull(int distance) {
-    constexpr Node kTurn = 512;
     Level level(*this, distance);
     Node count = 0;
     for (Node first = 0; first < unfinished_count_; first += kTurn) {
       const Node* const nodes = unfinished_ + first;
       const Node size = unfinished_count_ - first < kTurn ? unfinished_count_ - first : kTurn;
-      read_neighbours(nodes, size);
+      const bool scattered = 2 * size < nodes[size - 1] - nodes[0];
+      scattered&& outgrows_cache() ? read_for_stragglers(nodes, size) : read_neighbours(nodes, size);
       for (Node i = 0; i < size; ++i) {
         const Node node = unfinished_[count] = nodes[i];
         count += level.reach(node, Bits(next_[node]));
@@ -193,12 +205,12 @@ class Search {
 
   // Leaves in next_ the sources of each node's neighbours, or at least all that it awaits.
   void read_neighbours(const Node* nodes, Node count) {
-    constexpr Index kAhead = 96, kLineEdges = 16, kMostReadBlindly = 32, kCachedBytes = 512 << 10;
+    constexpr Index kAhead = 96, kLineEdges = 16;
     const Bits* const frontier = frontier_;
     Bits* const next = next_;
     const Edges in = in_;
     const Index begin = begin_;
-    const Index last_prefetched = size_ * Index{sizeof(Bits)} > kCachedBytes ? in.starts[size_] - kAhead : -1;
+    const Index last_prefetched = outgrows_cache() ? in.starts[size_] - kAhead : -1;
     for (Node i = 0; i < count; ++i) {
       const Node node = nodes[i];
       Index edge = in.starts[node];
@@ -214,14 +226,52 @@ class Search {
           reached |= frontier[in.nodes[edge] - begin];
         }
       } else {
-        // The early exit is what keeps dense graphs cheap.
-        for (const Bits pending = pending_[node]; end - edge >= 8 && pending & ~reached; edge += 8)
-          for (int j = 0; j < 8; ++j) reached |= frontier[in.nodes[edge + j] - begin];
-        if (end - edge < 8)
-          for (; edge < end; ++edge) reached |= frontier[in.nodes[edge] - begin];
+        reached = from_neighbours(node, edge, end);
       }
       next[node] = reached;
     }
+  }
+
+  // The same, once most nodes are finished. The next edges in memory are then not the next ones to be read. And
+  // a node that is left mostly awaits a source or two, which its first neighbours have, so those are tried first.
+  void read_for_stragglers(const Node* nodes, Node count) {
+    constexpr Index kFirstTry = 2;
+    Node waiting[kTurn];
+    const Node left = read_some(nodes, count, kFirstTry, waiting);
+    read_some(waiting, left, size_, waiting);
+  }
+
+  // Reads up to `most` neighbours of each node. Lists the nodes that need more in `waiting`, and counts them.
+  Node read_some(const Node* nodes, Node count, Index most, Node* waiting) {
+    constexpr Node kAhead = 8;
+    const Bits* const frontier = frontier_;
+    Node left = 0;
+    for (Node i = -2 * kAhead; i < count; ++i) {
+      if (i + 2 * kAhead < count) __builtin_prefetch(in_.nodes + in_.starts[nodes[i + 2 * kAhead]]);
+      if (i + kAhead >= 0 && i + kAhead < count) {
+        const Node node = nodes[i + kAhead];
+        prefetch_neighbours(in_, node, most < kMostReadBlindly ? most : kMostReadBlindly, frontier);
+        __builtin_prefetch(pending_ + node);
+        __builtin_prefetch(next_ + node, 1);
+      }
+      if (i < 0) continue;
+      const Node node = nodes[i];
+      const Index first = in_.starts[node], end = in_.starts[node + 1];
+      const Bits reached = next_[node] = from_neighbours(node, first, end - first < most ? end : first + most);
+      waiting[left] = node;
+      left += (end - first > most) & bool(pending_[node] & ~reached);
+    }
+    return left;
+  }
+
+  // The sources of the neighbours at these in-edges. The early exit is what keeps dense graphs cheap.
+  __attribute__((always_inline)) Bits from_neighbours(Node node, Index edge, Index end) const {
+    Bits reached{};
+    for (const Bits pending = pending_[node]; end - edge >= 8 && pending & ~reached; edge += 8)
+      for (int j = 0; j < 8; ++j) reached |= frontier_[in_.nodes[edge + j] - begin_];
+    if (end - edge < 8)
+      for (; edge < end; ++edge) reached |= frontier_[in_.nodes[edge] - begin_];
+    return reached;
   }
 
   // Past the cap only reachability matters, and one depth-first pass over the in-edges settles it however
@@ -352,8 +402,8 @@ class Search {
 bool bit_search(const Graph& graph, const BitSearch& task) {
   if (task.group.count <= 64) return Search<BitSet<Word, 64>>(graph, task).run();
   if (task.group.count <= 128) return Search<BitSet<Vector128, 128>>(graph, task).run();
-  if (task.group.count <= 256) return Search<BitSet<WidestVector, 256>>(graph, task).run();
-  return Search<BitSet<WidestVector, 512>>(graph, task).run();
+  if (task.group.count <= 256) return Search<BitSet<UpTo256, 256>>(graph, task).run();
+  return Search<BitSet<UpTo512, 512>>(graph, task).run();
 }
 
 }  // namespace sizegen::graph::SIZEGEN_ISA

@@ -21,13 +21,23 @@ inline bool any(Vector128 bits) { return (bits[0] | bits[1]) != 0; }
 
 // store_past_cache needs an aligned address, and a fence before another thread reads it.
 #if defined(__AVX2__)
-using WidestVector = Word __attribute__((vector_size(32)));
-inline bool any(WidestVector bits) { return !_mm256_testz_si256(__m256i(bits), __m256i(bits)); }
-inline void store_past_cache(WidestVector* to, WidestVector bits) {
+using UpTo256 = Word __attribute__((vector_size(32)));
+inline bool any(UpTo256 bits) { return !_mm256_testz_si256(__m256i(bits), __m256i(bits)); }
+inline void store_past_cache(UpTo256* to, UpTo256 bits) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(bits));
 }
 #else
-using WidestVector = Vector128;
+using UpTo256 = Vector128;
+#endif
+
+#if defined(__AVX512F__)
+using UpTo512 = Word __attribute__((vector_size(64)));
+inline bool any(UpTo512 bits) { return _mm512_test_epi64_mask(__m512i(bits), __m512i(bits)) != 0; }
+inline void store_past_cache(UpTo512* to, UpTo512 bits) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(bits));
+}
+#else
+using UpTo512 = UpTo256;
 #endif
 
 #if defined(__SSE2__)

@@ -24,6 +24,13 @@ struct Graph {
   bool weighted;          // if not, a probability is one over its tail's degree
 };
 
+// The edges that leave the nodes of one segment, from node `begin` on.
+struct SegmentEdges {
+  Edges out;
+  Node begin, width;
+  bool weighted;
+};
+
 // One thread's task: consecutive rows of a result, whose sources lie in one segment.
 struct Group {
   const Node* sources;

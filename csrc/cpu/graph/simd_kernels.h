@@ -27,9 +27,8 @@ constexpr Index bit_search_scratch(Index nodes, int sources) {
 constexpr int kLineColumns = 512;  // one cache line of a bitmap
 
 struct SparseStep {
-  Edges out;
-  Node begin, width;  // of the segment
-  Node* columns;      // of the walk, with its values; the step replaces them
+  SegmentEdges segment;
+  Node* columns;  // of the walk, with its values; the step replaces them
   float* values;
   Node entries;
 

@@ -45,9 +45,8 @@ class RowStepper {
 
  private:
   SparseStep describe(const SparseRow& row, const Group& group) const {
-    return {job_.graph.out, group.begin,  group.end - group.begin, row.columns.get(), row.values.get(),
-            row.size,       marks_.get(), marked_lines_.get(),     lines_.get(),      ranks_.get(),
-            found_.get(),   sums_.get()};
+    return {segment_of(job_.graph, group), row.columns.get(), row.values.get(), row.size,     marks_.get(),
+            marked_lines_.get(),           lines_.get(),      ranks_.get(),     found_.get(), sums_.get()};
   }
 
   const Job& job_;

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "cpu/graph/simd_kernels.h"
+#include "cpu/graph/terms.h"
 
 namespace sizegen::graph::SIZEGEN_ISA {
 namespace {
@@ -15,32 +16,17 @@ namespace {
 using Word = std::uint64_t;
 constexpr int kLineWords = kLineColumns / 64;
 
-// Calls visit(column, probability, mass) for each edge of each entry, and returns how many there are.
-template <bool kWithValues, class Visit>
-inline Index for_each_edge(const SparseStep& step, Visit visit) {
-  constexpr Node kAhead = 6;
-  constexpr Index kLineEdges = 16, kMostPrefetched = 8 * kLineEdges;
-  const Node begin = step.begin, entries = step.entries;
-  const Index* const starts = step.out.starts + begin;
-  const Node *const nodes = step.out.nodes, *const columns = step.columns;
-  const float* const probability = step.out.probability;
-  Index edges = 0;
-  for (Node i = 0; i < entries; ++i) {
-    if (i + 2 * kAhead < entries) __builtin_prefetch(starts + columns[i + 2 * kAhead]);
-    if (i + kAhead < entries) {
-      const Index first = starts[columns[i + kAhead]], degree = starts[columns[i + kAhead] + 1] - first;
-      for (Index offset = 0; offset < 2 * kLineEdges || (offset < degree && offset < kMostPrefetched);
-           offset += kLineEdges) {
-        __builtin_prefetch(nodes + first + offset);
-        if (kWithValues) __builtin_prefetch(probability + first + offset);
-      }
-    }
-    const double mass = kWithValues ? step.values[i] : 0;
-    edges += starts[columns[i] + 1] - starts[columns[i]];
-    for (Index edge = starts[columns[i]], end = starts[columns[i] + 1]; edge < end; ++edge)
-      visit(static_cast<std::uint32_t>(nodes[edge] - begin), probability[edge], mass);
-  }
-  return edges;
+Entries entries_of(const SparseStep& step) { return {step.columns, step.values, step.entries}; }
+
+Node lines_of(const SparseStep& step) { return std::uint32_t(step.segment.width) / kLineColumns + 1; }
+
+// Calls visit(column) for each edge of each entry, and returns how many there are.
+template <class Visit>
+inline Index for_each_column(const SparseStep& step, Visit visit) {
+  return for_each_batch<false, double>(step.segment, entries_of(step), [=](const Node* columns, double*, Index size) {
+#pragma GCC unroll 4
+    for (Index i = 0; i < size; ++i) visit(std::uint32_t(columns[i]));
+  });
 }
 
 // Lists the lines of the bitmap that have a mark, in rising order, and clears their flags. Returns how many.
@@ -49,7 +35,7 @@ Node list_marked_lines(const SparseStep& step, Index edges) {
   constexpr Index kFlagsWorthAnEdge = 32;
   bool* const marked = step.marked_lines;
   Node *const lines = step.lines, count = 0;
-  if (const Index all = std::uint32_t(step.width) / kLineColumns + 1; all <= kFlagsWorthAnEdge * edges) {
+  if (const Index all = lines_of(step); all <= kFlagsWorthAnEdge * edges) {
     for (Node line = 0; line < all; ++line) {
       lines[count] = line;
       count += marked[line];
@@ -57,7 +43,7 @@ Node list_marked_lines(const SparseStep& step, Index edges) {
     std::memset(marked, 0, all);
     return count;
   }
-  for_each_edge<false>(step, [&](std::uint32_t column, float, double) {
+  for_each_column(step, [&](std::uint32_t column) {
     const Node line = column / kLineColumns;
     if (marked[line]) lines[count++] = line;
     marked[line] = false;
@@ -69,22 +55,31 @@ Node list_marked_lines(const SparseStep& step, Index edges) {
   return count;
 }
 
+// Marks the columns of the next step, and lists the lines that may have a mark. Returns how many.
+Node mark_columns(const SparseStep& step) {
+  const auto mark = [marks = step.marks](std::uint32_t column) { marks[column / 64] |= Word{1} << column % 64; };
+  // Reading a line without a mark costs less than an entry does, so a long row needs no flags.
+  if (const Node all = lines_of(step); all <= 2 * Index{step.entries}) {
+    for_each_column(step, mark);
+    for (Node line = 0; line < all; ++line) step.lines[line] = line;
+    return all;
+  }
+  const Index edges = for_each_column(step, [=, marked_lines = step.marked_lines](std::uint32_t column) {
+    mark(column);
+    marked_lines[column / kLineColumns] = true;
+  });
+  return list_marked_lines(step, edges);
+}
+
 }  // namespace
 
 Node step_sparse(const SparseStep& step, StepResult wanted) {
   Word* const marks = step.marks;
-  bool* const marked_lines = step.marked_lines;
   Node *const ranks = step.ranks, *const found = step.found;
   double* const sums = step.sums;
 
-  auto mark = [=](std::uint32_t column, float, double) {
-    marks[column / 64] |= Word{1} << column % 64;
-    marked_lines[column / kLineColumns] = true;
-  };
-  const Index edges =
-      wanted == StepResult::kValues ? for_each_edge<true>(step, mark) : for_each_edge<false>(step, mark);
   const Node* const lines = step.lines;
-  const Node line_count = list_marked_lines(step, edges);
+  const Node line_count = mark_columns(step);
 
   Node count = 0;
   for (Node i = 0; i < line_count; ++i) {
@@ -93,18 +88,26 @@ Node step_sparse(const SparseStep& step, StepResult wanted) {
       count += __builtin_popcountll(marks[word]);
     }
   }
-  auto place = [=](std::uint32_t column) {
-    const Index rank = ranks[column / 64] + __builtin_popcountll(marks[column / 64] & ((Word{1} << column % 64) - 1));
-    found[rank] = column;
-    return rank;
+  const auto rank_of = [=](std::uint32_t column) {
+    return ranks[column / 64] + __builtin_popcountll(marks[column / 64] & ((Word{1} << column % 64) - 1));
   };
 
   if (wanted == StepResult::kColumns) {
-    for_each_edge<false>(step, [=](std::uint32_t column, float, double) { place(column); });
+    for_each_column(step, [=](std::uint32_t column) { found[rank_of(column)] = column; });
   } else if (wanted == StepResult::kValues) {
     std::memset(sums, 0, count * sizeof(double));
-    for_each_edge<true>(
-        step, [=](std::uint32_t column, float probability, double mass) { sums[place(column)] += mass * probability; });
+    for_each_batch<true, double>(step.segment, entries_of(step), [=](const Node* columns, double* terms, Index size) {
+      // In one loop, each load would wait for the rank of the store before it.
+      std::uint32_t places[kMostBatched];
+#pragma GCC unroll 4
+      for (Index i = 0; i < size; ++i) places[i] = rank_of(columns[i]);
+#pragma GCC unroll 4
+      for (Index i = 0; i < size; ++i) {
+        const std::uint32_t place = places[i];
+        found[place] = columns[i];
+        sums[place] += terms[i];
+      }
+    });
     for (Node i = 0; i < count; ++i) step.values[i] = static_cast<float>(sums[i]);
   }
   if (wanted != StepResult::kCount) std::memcpy(step.columns, found, count * sizeof(Node));
@@ -115,10 +118,12 @@ Node step_sparse(const SparseStep& step, StepResult wanted) {
 
 void step_to_dense(const SparseStep& step, float* dense) {
   double* const sums = step.sums;
-  std::memset(sums, 0, step.width * sizeof(double));
-  for_each_edge<true>(
-      step, [=](std::uint32_t column, float probability, double mass) { sums[column] += mass * probability; });
-  for (Node column = 0, width = step.width; column < width; ++column) dense[column] = static_cast<float>(sums[column]);
+  const Node width = step.segment.width;
+  std::memset(sums, 0, width * sizeof(double));
+  for_each_batch<true, double>(step.segment, entries_of(step), [=](const Node* columns, double* terms, Index size) {
+    for (Index i = 0; i < size; ++i) sums[columns[i]] += terms[i];
+  });
+  for (Node column = 0; column < width; ++column) dense[column] = static_cast<float>(sums[column]);
 }
 
 }  // namespace sizegen::graph::SIZEGEN_ISA

@@ -1,9 +1,12 @@
 // A thread takes a band of 64 rows through the steps together, and a counting sort by tile of columns gives
 // its lists. A bias is linear in its entries, so the terms of the last and longest step are not even summed,
-// unless many of them may fall on one cell.
+// unless many of them may fall on one cell. Nor are they stored: they are made once to be counted, and once more to
+// be written, since a band's terms would not fit the L2 cache beside its lists.
 #include "cpu/graph/tiled_walks.h"
 
 #include <cmath>
+
+#include "cpu/graph/terms.h"
 
 namespace sizegen::graph {
 namespace {
@@ -13,183 +16,141 @@ constexpr int kSide = 64;
 constexpr Index kMostRepeats = 64;
 // A row with more than one term for this many columns may fit the result only once they are summed.
 constexpr Index kSparseFill = 8;
-// Edges are copied in runs of one length, past the node's last, so that most nodes take no uncertain branch.
-constexpr Index kRun = 24;
 
 Index tiles_of(Index columns) { return (columns + kSide - 1) / kSide; }
-
-// Entries in no order. A column may repeat.
-struct Entries {
-  Entries(Memory& memory, Index capacity) : columns(memory, capacity + kRun), values(memory, capacity + kRun) {}
-
-  Scratch<Node> columns;
-  Scratch<float> values;
-  Index size = 0;
-};
 
 // One row of P^k, in no order.
 class Walk {
  public:
-  Walk(const Job& job, Index widest)
-      : graph_(job.graph),
-        row_(job.memory, widest),
-        batch_(job.memory, kBatch),
-        found_(job.memory, widest + kRun),
-        sums_(job.memory, widest) {
+  Walk(Memory& memory, Index widest)
+      : columns_(memory, widest + 1), found_(memory, widest + 1), values_(memory, widest), sums_(memory, widest) {
     std::fill_n(sums_.get(), widest, kNoSum);
   }
 
-  void start_at(Node source, const Group& group) {
-    begin_ = group.begin;
-    row_.size = 1;
-    row_.columns[0] = source - begin_;
-    row_.values[0] = 1;
+  void start_at(Node column) {
+    size_ = 1;
+    columns_[0] = column;
+    values_[0] = 1;
   }
 
-  Index size() const { return row_.size; }
+  Entries entries() const { return {columns_.get(), values_.get(), size_}; }
 
   // The edges that the next step will follow.
-  Index work() const { return edges_of(graph_.out.starts + begin_, row_.columns.get(), row_.size); }
-
-  void append_entries(Entries& out) const {
-    std::copy_n(row_.columns.get(), row_.size, &out.columns[out.size]);
-    std::copy_n(row_.values.get(), row_.size, &out.values[out.size]);
-    out.size += row_.size;
-  }
-
-  // Those of the next step.
-  void append_terms(Entries& out) const {
-    gather(out, [](Index size) { return size; });
+  Index work(const SegmentEdges& segment) const {
+    return edges_of(segment.out.starts + segment.begin, columns_.get(), size_);
   }
 
   // Sums are in double: a hub may add up 10^5 terms.
-  void step() {
+  void step(const SegmentEdges& segment) {
     Index count = 0;
-    const auto add = [&, sums = sums_.get(), found = found_.get()](Index size) {
-      const Node* const columns = batch_.columns.get();
-      const float* const values = batch_.values.get();
-      bool fresh[kBatch + kRun];
+    double* const sums = sums_.get();
+    Node* const found = found_.get();
+    for_each_batch<true, float>(segment, entries(), [&](const Node* columns, const float* values, Index size) {
+      bool fresh[kMostBatched];
       for (Index i = 0; i < size; ++i) {
         fresh[i] = std::signbit(sums[columns[i]]);
         sums[columns[i]] += std::abs(values[i]);  // a weight may be -0
       }
-      Index next = count;
       for (Index i = 0; i < size; ++i) {
-        found[next] = columns[i];
-        next += fresh[i];
+        found[count] = columns[i];
+        count += fresh[i];
       }
-      count = next;
-      return 0;
-    };
-    gather(batch_, [&](Index size) { return size < kBatch ? size : add(size); });
-    batch_.size = add(batch_.size);
-    std::swap(row_.columns, found_);
-    row_.size = count;
-    for (Index i = 0; i < count; ++i)
-      row_.values[i] = static_cast<float>(std::exchange(sums_[row_.columns[i]], kNoSum));
+    });
+    std::swap(columns_, found_);
+    size_ = count;
+    for (Index i = 0; i < count; ++i) values_[i] = static_cast<float>(std::exchange(sums[columns_[i]], kNoSum));
   }
 
  private:
-  static constexpr Index kBatch = 512;
   static constexpr double kNoSum = -0.0;  // any term clears its sign, even one of zero
 
-  // Appends the next step's terms. After each run, drain(size) may consume them, and returns the new size.
-  template <class Drain>
-  void gather(Entries& out, Drain drain) const {
-    graph_.weighted ? gather<true>(out, drain) : gather<false>(out, drain);
-  }
-
-  template <bool kWeighted, class Drain>
-  void gather(Entries& out, Drain drain) const {
-    constexpr Index kAhead = 8;
-    const Node begin = begin_;
-    const Index *const starts = graph_.out.starts + begin, edges = graph_.out.starts[graph_.size];
-    const Node *const nodes = graph_.out.nodes, *const from = row_.columns.get();
-    const float *const probability = graph_.out.probability, *const masses = row_.values.get();
-    Node* const columns = out.columns.get();
-    float* const values = out.values.get();
-    Index size = out.size;
-    for (Index count = row_.size, i = -kAhead; i < count; ++i) {
-      if (i + kAhead < count) {
-        for (Index offset : {Index{0}, kRun / 2, kRun - 1}) {
-          __builtin_prefetch(nodes + starts[from[i + kAhead]] + offset);
-          if (kWeighted) __builtin_prefetch(probability + starts[from[i + kAhead]] + offset);
-        }
-      }
-      if (i < 0) continue;
-      const Index first = starts[from[i]], end = starts[from[i] + 1];
-      const float mass = kWeighted || first == end ? masses[i] : masses[i] / (end - first);
-      for (Index edge = first; edge < end; edge += kRun) {
-        const auto copy = [=](Index length) {
-#pragma GCC ivdep
-          for (Index j = 0; j < length; ++j) {
-            columns[size + j] = nodes[edge + j] - begin;
-            values[size + j] = kWeighted ? mass * probability[edge + j] : mass;
-          }
-        };
-        edge + kRun <= edges ? copy(kRun) : copy(std::min(kRun, end - edge));
-        size = drain(size + std::min(kRun, end - edge));
-      }
-    }
-    out.size = size;
-  }
-
-  const Graph graph_;
-  Entries row_, batch_;
-  Scratch<Node> found_;
+  Scratch<Node> columns_, found_;
+  Scratch<float> values_;
   Scratch<double> sums_;
-  Node begin_ = 0;
+  Index size_ = 0;
 };
 
-// One power's entries in a band, row after row.
-class BandEntries {
+// What a row puts in a band's lists: its own entries, or the terms of its next step.
+enum class Listed { kEntries, kTerms };
+
+// One power's rows in a band.
+class BandRows {
  public:
-  BandEntries(Memory& memory, Index capacity, Index widest)
-      : entries_(memory, capacity), ranks_(memory, capacity), counts_(memory, tiles_of(widest)) {}
-
-  void reset(Index tiles) {
-    std::fill_n(counts_.get(), tiles_ = tiles, 0);
-    entries_.size = rows_ = 0;
+  void reset(const SegmentEdges& segment) {
+    segment_ = segment;
+    cursors_.assign(tiles_of(segment.width), 0);
+    columns_.clear();
+    values_.clear();
+    rows_ = size_ = 0;
   }
 
-  Index size() const { return entries_.size; }
+  // Of the lists.
+  Index size() const { return size_; }
 
-  // Adds a row: whatever append(entries) appends.
-  template <class Append>
-  void add_row(Append append) {
-    const Index first = entries_.size;
-    append(entries_);
-    const Node* __restrict const columns = entries_.columns.get();
-    std::uint32_t* __restrict const ranks = ranks_.get(), * __restrict const counts = counts_.get();
+  void add_row(const Entries row, Listed listed) {
+    columns_.insert(columns_.end(), row.columns, row.columns + row.size);
+    values_.insert(values_.end(), row.values, row.values + row.size);
+    row_sizes_[rows_] = row.size;
+    listed_[rows_++] = listed;
+    size_ += list<false>(row, listed, [counts = cursors_.data()](const Node* columns, const float*, Index size) {
 #pragma GCC unroll 4
-    for (Index i = first, end = entries_.size; i < end; ++i) ranks[i] = counts[std::uint32_t(columns[i]) / kSide]++;
-    row_ends_[rows_++] = entries_.size;
+      for (Index i = 0; i < size; ++i) ++counts[std::uint32_t(columns[i]) / kSide];
+    });
   }
 
-  // Writes the entries from out[first] on, by tile, and where each tile starts and the last one ends.
-  void sort(float scale, std::uint64_t* __restrict out, Index first, Index* __restrict starts) const {
-    std::memset(out + first, 0, size() * sizeof *out);  // faster than the scattered writes would fetch the lines
+  // Writes the lists from out[first] on, and where each tile starts and the last one ends.
+  void sort(float scale, std::uint64_t* out, Index first, Index* starts) {
     starts[0] = first;
-    for (Index tile = 0; tile < tiles_; ++tile) starts[tile + 1] = starts[tile] + counts_[tile];
-    const Node* const columns = entries_.columns.get();
-    const float* const values = entries_.values.get();
-    const std::uint32_t* const ranks = ranks_.get();
-    for (Index row = 0, i = 0; row < rows_; ++row) {
-      for (const Index end = row_ends_[row]; i < end; ++i) {
-        const std::uint32_t column = columns[i];
-        const float value = values[i] * scale;
-        std::uint32_t bits;
-        std::memcpy(&bits, &value, sizeof bits);
-        out[starts[column / kSide] + ranks[i]] = std::uint64_t{bits} << 32 | (column % kSide * kSide + row);
-      }
+    for (std::size_t tile = 0; tile < cursors_.size(); ++tile)
+      starts[tile + 1] = starts[tile] + std::exchange(cursors_[tile], starts[tile]);
+    Entries row{columns_.data(), values_.data(), 0};
+    for (std::uint32_t lane = 0; lane < rows_; ++lane) {
+      row = {row.columns + row.size, row.values + row.size, row_sizes_[lane]};
+      list<true>(row, listed_[lane],
+                 [=, cursors = cursors_.data()](const Node* columns, const float* values, Index size) {
+                   scatter(columns, values, size, scale, lane, cursors, out);
+                 });
     }
   }
 
  private:
-  Entries entries_;
-  Scratch<std::uint32_t> ranks_;   // of each entry, in its tile
-  Scratch<std::uint32_t> counts_;  // of each tile
-  Index row_ends_[kSide], rows_ = 0, tiles_ = 0;
+  // As for_each_batch.
+  template <bool kWithValues, class Consume>
+  Index list(const Entries row, Listed listed, Consume consume) const {
+    if (listed == Listed::kTerms) return for_each_batch<kWithValues, float>(segment_, row, consume);
+    for (Index i = 0; i < row.size; i += kMostBatched)
+      consume(row.columns + i, row.values + i, std::min(kMostBatched, row.size - i));
+    return row.size;
+  }
+
+  // Stores complete in order, so each would wait for its cache line, were the lines not asked for first.
+  static void scatter(const Node* columns, const float* values, Index size, float scale, std::uint32_t lane,
+                      Index* cursors, std::uint64_t* out) {
+    constexpr Index kLineEntries = 8;
+    std::uint64_t entries[kMostBatched];
+    Index places[kMostBatched];
+    for (Index i = 0; i < size; ++i) {
+      const float value = values[i] * scale;
+      std::uint32_t bits;
+      std::memcpy(&bits, &value, sizeof bits);
+      entries[i] = std::uint64_t{bits} << 32 | (std::uint32_t(columns[i]) % kSide * kSide + lane);
+    }
+#pragma GCC unroll 4
+    for (Index i = 0; i < size; ++i) {
+      places[i] = cursors[std::uint32_t(columns[i]) / kSide]++;
+      __builtin_prefetch(out + places[i], 1);
+      __builtin_prefetch(out + places[i] + kLineEntries, 0, kIntoL2);
+    }
+#pragma GCC unroll 4
+    for (Index i = 0; i < size; ++i) out[places[i]] = entries[i];
+  }
+
+  SegmentEdges segment_{};
+  std::vector<Node> columns_;  // of the rows, one after another
+  std::vector<float> values_;
+  std::vector<Index> cursors_;  // each tile's count, and during the sort its next place
+  Index row_sizes_[kSide], rows_ = 0, size_ = 0;
+  Listed listed_[kSide];
 };
 
 // What the threads of one call share.
@@ -206,45 +167,46 @@ struct Tiling {
 class BandWorker {
  public:
   BandWorker(Tiling& tiling, Index widest)
-      : tiling_(tiling), powers_(tiling.powers), widest_(widest), walk_(tiling.job, widest) {
-    for (std::size_t slot = 0; slot < powers_.steps.size(); ++slot)
-      slots_.emplace_back(tiling.job.memory, capacity(), widest);
-  }
+      : tiling_(tiling),
+        powers_(tiling.powers),
+        widest_(widest),
+        walk_(tiling.job.memory, widest),
+        slots_(powers_.steps.size()) {}
 
   void run(const Group& band, Interrupt& interrupt) {
-    for (BandEntries& slot : slots_) slot.reset(tiles_of(band.end - band.begin));
+    for (BandRows& slot : slots_) slot.reset(segment_of(tiling_.job.graph, band));
     for (int row = 0; row < band.count; ++row)
       if (!add_row(band, row, interrupt)) return;
     write(band);
   }
 
  private:
-  Index capacity() const { return std::min(kSide * widest_, tiling_.result.capacity); }
-
   bool add_row(const Group& band, int row, Interrupt& interrupt) {
+    const SegmentEdges segment = segment_of(tiling_.job.graph, band);
     const Index last = powers_.last();
-    const auto emit = [&](Index step, Index count, auto append) {
+    const auto emit = [&](Index step, Index count, Listed listed) {
       powers_.for_each_slot(step, [&](Index slot) {
-        if ((tiling_.allowance -= count) >= 0) slots_[slot].add_row(append);
+        if ((tiling_.allowance -= count) >= 0) slots_[slot].add_row(walk_.entries(), listed);
       });
       return tiling_.allowance >= 0;
     };
-    walk_.start_at(band.sources[row], band);
+    walk_.start_at(band.sources[row] - band.begin);
     for (Index step = 0, terms = 1; !interrupt.stopped(); ++step) {
-      if (!emit(step, walk_.size(), [&](Entries& out) { walk_.append_entries(out); })) break;
+      const Index size = walk_.entries().size;
+      if (!emit(step, size, Listed::kEntries)) break;
       if (step == last) return true;
       // Where terms have met before, as on a mesh, more will, and summing them is faster than sorting them.
-      const bool met = 4 * walk_.size() < 3 * terms;
-      terms = walk_.work();
+      const bool met = 4 * size < 3 * terms;
+      terms = walk_.work(segment);
       // A small segment that has filled in costs too little to decide for a large one.
       if (terms > std::max(most_sparse_work(tiling_.job.graph, band), widest_ / kSparseFill)) {
         tiling_.allowance = -1;
         break;
       }
-      const Index repeats = std::min(walk_.size(), tiling_.largest_in_degree);
+      const Index repeats = std::min(size, tiling_.largest_in_degree);
       if (step + 1 == last && !met && repeats <= kMostRepeats && terms <= (band.end - band.begin) / kSparseFill)
-        return emit(last, terms, [&](Entries& out) { walk_.append_terms(out); });
-      walk_.step();
+        return emit(last, terms, Listed::kTerms);
+      walk_.step(segment);
     }
     return false;
   }
@@ -254,7 +216,7 @@ class BandWorker {
     const Index number = &band - tiling_.bands;
     for (int row = 0; row < band.count; ++row) result.places[band.first_row + row] = number * kSide + row;
     Index* starts = result.starts + number * result.band_stride;
-    for (const BandEntries& slot : slots_) {
+    for (BandRows& slot : slots_) {
       slot.sort(powers_.scale(band), result.entries, tiling_.written.fetch_add(slot.size()), starts);
       starts += result.bands * result.band_stride;
     }
@@ -264,7 +226,7 @@ class BandWorker {
   const Powers& powers_;
   const Index widest_;
   Walk walk_;
-  std::vector<BandEntries> slots_;
+  std::vector<BandRows> slots_;
 };
 
 Index largest_degree(const Edges& edges, Node nodes) {

@@ -27,6 +27,10 @@ inline Index edges_of(const Index* starts, const Node* nodes, Node count) {
   return edges;
 }
 
+inline SegmentEdges segment_of(const Graph& graph, const Group& group) {
+  return {graph.out, group.begin, group.end - group.begin, graph.weighted};
+}
+
 // The cost of one step in lanes, in edges followed by a sparse row.
 inline Index lane_step_cost(const Graph& graph, const Group& group) {
   return graph.in.starts[group.end] - graph.in.starts[group.begin] + 4 * Index{group.end - group.begin};

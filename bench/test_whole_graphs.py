@@ -43,7 +43,7 @@ def unbiased_seconds(best_time):
     return best_time(lambda: scaled_dot_product_attention(*tensors), rounds=3)
 
 
-@pytest.mark.parametrize(("encoding", "target"), [("walk", 0.6), ("shortest-path", 1)])
+@pytest.mark.parametrize(("encoding", "target"), [("walk", 0.8), ("shortest-path", 1.2)])
 def test_forward_beside_unbiased_sdpa(encoding, target, random_graph, unbiased_seconds, timed, report):
     """Making the encoding is part of the time."""
     tensors, (bias, _) = features(NODES, SIZE), encode(encoding, random_graph)

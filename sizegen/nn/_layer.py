@@ -1,5 +1,6 @@
 """One layer of `Transformer`. The names of its submodules are keys of stored `state_dict`s."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ class Context(NamedTuple):
     weights: Tensor | None
     ptr: Tensor | None
     backend: str
+    score_mod: Callable[..., Tensor] | None
+    mask_mod: Callable[..., Tensor] | None
 
 
 def input_names(encoding: nn.Module) -> Any:
@@ -54,6 +57,8 @@ class _Attention(nn.Module):
             pool=pool,
             weights=context.weights,
             ptr=context.ptr,
+            score_mod=context.score_mod,
+            mask_mod=context.mask_mod,
             backend=context.backend,
         )
         return self.output(heads.flatten(-2) if pool else _tokens.join_heads(heads))

@@ -1,5 +1,6 @@
 """`torch.nn.MultiheadAttention`, computed by `sizegen.attention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         ptr: Tensor | None = None,
         key_ptr: Tensor | None = None,
         key_weights: Tensor | None = None,
+        score_mod: Callable[..., Tensor] | None = None,
+        mask_mod: Callable[..., Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the attention weights if `need_weights`. As in torch's module, True in a mask hides.
 
@@ -66,12 +69,16 @@ class MultiheadAttention(nn.MultiheadAttention):
             ptr: The bounds of a ragged batch, whose inputs are `(total, embed_dim)`.
             key_ptr: With `ptr`, the keys' own bounds, for ragged cross attention.
             key_weights: In place of `weights`, masses of the keys alone.
+            score_mod: As in `sizegen.attention`.
+            mask_mod: As in `sizegen.attention`: unlike in the masks, False hides.
         """
         if isinstance(query, Tensor) and query.is_nested:
             others = (key_padding_mask, attn_mask, weights, ptr, key_ptr, key_weights)
             if not (query is key is value) or need_weights or any(other is not None for other in others):
                 raise ValueError("a nested tensor can only attend to itself, with no mask, weights or ptr")
-            return self._attend_nested(query, is_causal, bias), None
+            return self._attend_nested(
+                query, is_causal=is_causal, bias=bias, score_mod=score_mod, mask_mod=mask_mod
+            ), None
         self._check(query, key, value)
         if ptr is not None and (query.dim() != 2 or key_padding_mask is not None):
             raise ValueError(
@@ -90,9 +97,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         mask = _masks.merged(attn_mask, key_padding_mask, (*query.shape[:-1], cols))
         if self.bias_k is not None or self.add_zero_attn:
-            if bias is not None or of_keys is not None or ptr is not None:
+            if any(other is not None for other in (bias, of_keys, ptr, score_mod, mask_mod)):
                 raise ValueError(
-                    "the keys of add_bias_kv and add_zero_attn have no place in a bias, weights or ptr"
+                    "the keys of add_bias_kv and add_zero_attn have no place in a bias, weights or ptr, "
+                    "nor in a score_mod or mask_mod"
                 )
             key, value, mask = self._with_extra_keys(
                 key, value, _masks.with_causality(mask, is_causal, query, cols)
@@ -114,6 +122,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             ptr=ptr,
             key_ptr=key_ptr,
             key_weights=key_weights,
+            score_mod=score_mod,
+            mask_mod=mask_mod,
             backend=self.backend,
         )
         shares = None
@@ -160,14 +170,12 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask = pad(mask, (0, key.shape[-2] - mask.shape[-1]), value=mask.dtype == torch.bool)
         return key, value, mask
 
-    def _attend_nested(self, nested: Tensor, is_causal: bool, bias: Bias | None) -> Tensor:
+    def _attend_nested(self, nested: Tensor, **options: Any) -> Tensor:
         """`torch.nn.TransformerEncoder` turns a padded batch into one of these in eval mode."""
         sequences = nested.unbind()
         lengths = [len(sequence) for sequence in sequences]
         tokens, ptr = torch.cat(sequences), torch.tensor([0, *lengths], device=nested.device).cumsum(0)
-        output, _ = MultiheadAttention.forward(
-            self, tokens, tokens, tokens, is_causal=is_causal, bias=bias, ptr=ptr
-        )
+        output, _ = MultiheadAttention.forward(self, tokens, tokens, tokens, ptr=ptr, **options)
         if nested.layout == torch.jagged:  # torch adds two of these only if they share their offsets
             return torch.nested.nested_tensor_from_jagged(output, nested.offsets())  # type: ignore[attr-defined]
         return torch.nested.as_nested_tensor(list(output.split(lengths)))

@@ -1,7 +1,7 @@
 """A transformer over sets of any size, after Alokhina and Li (arXiv 2512.12805)."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -86,7 +86,14 @@ class Transformer(nn.Module):
         )
 
     def forward(
-        self, x: Any, *, weights: Tensor | None = None, ptr: Tensor | None = None, **inputs: Any
+        self,
+        x: Any,
+        *,
+        weights: Tensor | None = None,
+        ptr: Tensor | None = None,
+        score_mod: Callable[..., Tensor] | None = None,
+        mask_mod: Callable[..., Tensor] | None = None,
+        **inputs: Any,
     ) -> Tensor:
         """`(*batch, out_features)`, or `(G, out_features)` with `ptr`; unpooled, a row for each token.
 
@@ -95,6 +102,8 @@ class Transformer(nn.Module):
                 supplies `x`, `ptr`, the `graph`, `points` (its `pos`) and any other input that is not given.
             weights: Token masses, as in `sizegen.attention`.
             ptr: The bounds of a ragged batch.
+            score_mod: As in `sizegen.attention`, for every layer.
+            mask_mod: Likewise.
             inputs: What the encodings read: `points=`, `graph=`, `factors=`, or what your own name.
         """
         missing = [name for name in self._input_names if inputs.get(name) is None]
@@ -119,7 +128,7 @@ class Transformer(nn.Module):
             raise ValueError(f"with ptr, x must have shape (total, in_features), not {tuple(x.shape)}")
 
         state = self.embedding(_tokens.without_padding(x, weights))
-        context = Context(inputs, weights, ptr, self.backend)
+        context = Context(inputs, weights, ptr, self.backend, score_mod, mask_mod)
         for index, layer in enumerate(self.layers, 1):
             state = layer(
                 state, context, "mean" if self._pool == "mean" and index == len(self.layers) else None
@@ -144,9 +153,9 @@ def _checked_encodings(encodings: Any) -> list[nn.Module]:
         if not isinstance(encoding, nn.Module):
             raise TypeError(f"encodings must be modules, such as sizegen.nn.Distance(4), not {encoding!r}")
         names = input_names(encoding)
-        if isinstance(names, str) or {"x", "weights", "ptr"} & set(names):
+        if isinstance(names, str) or {"x", "weights", "ptr", "score_mod", "mask_mod"} & set(names):
             raise ValueError(
-                f"{type(encoding).__name__}.inputs must be a tuple of names other than x, weights and ptr, "
-                f"not {names!r}"
+                f"{type(encoding).__name__}.inputs must be a tuple of names other than x, weights, ptr, "
+                f"score_mod and mask_mod, not {names!r}"
             )
     return listed

@@ -97,6 +97,12 @@ class Workload:
         return attend
 
 
+def assert_same(result: Tensor, expected: Tensor) -> None:
+    """To within a few roundings of bfloat16."""
+    error = (result.float() - expected.float()).norm()
+    assert error < 4 * torch.finfo(torch.bfloat16).eps * expected.float().norm()
+
+
 def step(attend: Attend, backward: bool) -> Callable[[], Tensor]:
     """One pass, finished on the device."""
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu_peers import COLUMNS, Workload, step
+from gpu_peers import COLUMNS, Workload, assert_same, step
 
 import sizegen
 
@@ -21,12 +21,6 @@ def uncached():
     yield
     sizegen.set_cache_budget(budget)
     torch.compiler.reset()
-
-
-def assert_same(ours, theirs):
-    assert (ours.float() - theirs.float()).norm() < 4 * torch.finfo(
-        torch.bfloat16
-    ).eps * theirs.float().norm()
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "forward+backward"])

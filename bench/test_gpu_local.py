@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from gpu_peers import COPIES, step
+from gpu_peers import COPIES, assert_same, step
 from local_problems import assert_rows_match_float64, empty_cache, features, local, sphere
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -143,11 +143,6 @@ def peer(problem, tensors):
         return compiled(*ordered, score_mod if problem.added else None, mask)
 
     return attend, ordered
-
-
-def assert_same(result, expected):
-    error = (result.float() - expected.float()).norm()
-    assert error < 4 * torch.finfo(torch.bfloat16).eps * expected.float().norm()
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ class RuleMask(Tensor):
         dtype: torch.dtype,
         device: torch.device | str,
     ) -> Self:
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         mask.rule, mask.build, mask.entries = rule, build, None
         return mask
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 from transformers import masking_utils
 
-MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+MaskFunction = Callable[..., Any]  # of b, h, i and j
 
 # Every closure that one factory makes has the same code.
 _ALL_OF = masking_utils.and_masks().__code__

@@ -116,10 +116,10 @@ class Encoding(Bias):
     @classmethod
     def _split(cls, term: Term, rows: list[int], keys: list[int]) -> Sequence[Term]:
         """One term for each run of this many rows and keys, which no segment crosses."""
-        parts = [cls._roles[name].split(tensor, rows, keys) for name, tensor in term.operands.items()]
+        parts = {name: cls._roles[name].split(tensor, rows, keys) for name, tensor in term.operands.items()}
         return [
-            term._replace(operands=dict(zip(term.operands, own, strict=True)))
-            for own in zip(*parts, strict=True)
+            term._replace(operands={name: own[run] for name, own in parts.items()})
+            for run in range(len(rows))
         ]
 
     @classmethod

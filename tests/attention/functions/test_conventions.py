@@ -9,7 +9,7 @@ from function_oracle import check, dense
 
 import sizegen
 from sizegen import rpe
-from sizegen._attention import functions
+from sizegen._attention import blocks, functions
 from sizegen._bias import KINDS
 
 N = 70
@@ -50,6 +50,23 @@ def test_masks_biases_and_masses_are_added_to_the_result(target):
         lambda **own: near(**own) | {"added": added},
         **options,
     )
+
+
+def test_a_function_of_the_score_alone_beside_a_users_bias_with_ptr(monkeypatch):
+    """Its term has no operand, and must still be there in each run of segments."""
+
+    class Zero(rpe.Bias):
+        def block(self, rows, cols):
+            return torch.zeros(1, 1)
+
+    monkeypatch.setitem(blocks.PAIRS, "cpu", 1)
+    q, k, v = torch.randn(3, 2, N, 8)
+    output = sizegen.attention(
+        q, k, v, bias=Zero(), ptr=torch.tensor([0, 20, N]), score_mod=lambda s, b, h, i, j: s.tanh()
+    )
+    for own in (slice(0, 20), slice(20, N)):
+        expected = (q[:, own] @ k[:, own].mT / math.sqrt(8)).tanh().softmax(-1) @ v[:, own]
+        torch.testing.assert_close(output[:, own], expected)
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -16,13 +16,14 @@ if TYPE_CHECKING or not is_the_command():
     from sizegen._graph import Graph
 
 if TYPE_CHECKING:
-    from sizegen import domains, experiments, hf, io
+    from sizegen import distributed, domains, experiments, hf, io
     from sizegen.experiments import audit
 
 __all__ = [
     "Graph",
     "attention",
     "audit",
+    "distributed",
     "domains",
     "experiments",
     "explain",

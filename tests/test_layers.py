@@ -19,7 +19,7 @@ LAYERS = [
     ["_bias"],
     ["rpe"],
     ["_attention"],
-    ["hf", "nn", "theory"],
+    ["distributed", "hf", "nn", "theory"],
     ["io"],
     ["domains"],
     ["experiments"],
@@ -122,6 +122,6 @@ def test_only_experiments_and_commands_use_the_theory():
 
 def test_import_loads_no_heavy_library():
     heavy = {"matplotlib", "trimesh", "rich", "typer", "pandas", "scipy", "networkx", "torch_geometric"}
-    heavy |= {"triton", "torch._dynamo", "transformers", "sizegen.hf"}
+    heavy |= {"triton", "torch._dynamo", "transformers", "sizegen.distributed", "sizegen.hf"}
     code = f"import sys, sizegen; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

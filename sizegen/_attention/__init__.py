@@ -14,10 +14,16 @@ from sizegen._attention.explanation import explain
 from sizegen._attention.masses import Masses
 from sizegen._attention.pooling import of_rows as pool_rows
 from sizegen._attention.public import attention
+from sizegen._attention.shares import Backward, Features, Forward, Problem, added, visible_keys
 
 __all__ = [
     "BACKENDS",
+    "Backward",
+    "Features",
+    "Forward",
     "Masses",
+    "Problem",
+    "added",
     "attention",
     "explain",
     "pool_rows",
@@ -27,6 +33,7 @@ __all__ = [
     "set_cache_budget",
     "tuner",
     "usable_device",
+    "visible_keys",
     "why_unavailable",
 ]
 

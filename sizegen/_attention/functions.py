@@ -26,6 +26,7 @@ class Replayed:
         self.features = []
         if traced.reads_score():
             self.features = [tensor.to(working_dtype(call.query)) for tensor in (call.query, call.key)]
+        self.firsts = (0, 0)  # the tokens at which the features begin
         self.errors: dict[str, Exception] = {}  # that some pair would raise, if it were visible
 
     def block(self, rows: slice, cols: slice) -> Tensor:
@@ -36,7 +37,10 @@ class Replayed:
     def evaluated(self, rows: slice, cols: slice) -> tuple[Tensor, list[tuple[Tensor, Exception]]]:
         if not self.features:
             return self.traced.block(rows, cols, None)
-        query, key = self.features[0][:, :, rows], self.features[1][:, :, cols]
+        query, key = (
+            tensor[:, :, run.start - first : run.stop - first]
+            for tensor, run, first in zip(self.features, (rows, cols), self.firsts, strict=True)
+        )
         with without_autocast(query.device):
             grouped = (self.scale * query).unflatten(1, (key.shape[1], -1)).flatten(2, 3) @ key.mT
         return self.traced.block(rows, cols, grouped.view(*query.shape[:3], -1))

@@ -20,15 +20,20 @@ def attend(call: Call) -> Tensor:
     return torch.cat(results)[:count] if call.pool else torch.cat(results, 2)
 
 
-def _attend_segment(call: Call) -> Tensor:
+def logits_and_values(call: Call) -> tuple[Tensor, Tensor]:
+    """Of a call with one segment or none, for each of the query's heads."""
     dtype = working_dtype(call.query)
     query, key, value = call.query.to(dtype), call.key.to(dtype), call.value.to(dtype)
     if key.shape[1] != query.shape[1]:
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     with without_autocast(query.device):
         logits = call.scale * query @ key.mT
-        if logits.numel() > 0:
-            logits = _with_terms(logits, call)
+        return _with_terms(logits, call) if logits.numel() > 0 else logits, value
+
+
+def _attend_segment(call: Call) -> Tensor:
+    logits, value = logits_and_values(call)
+    with without_autocast(value.device):
         nothing_visible = (logits == -math.inf).all(-1, keepdim=True)
         shares = logits.masked_fill(nothing_visible, 0).softmax(-1).masked_fill(nothing_visible, 0)
         output = torch.nn.functional.dropout(shares, call.dropout) @ value

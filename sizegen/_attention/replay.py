@@ -39,7 +39,7 @@ def run(first: Block, again: Block, call: Call, unfused: Sequence[Unfused]) -> T
         return tensor
 
     watching = True
-    output = first(*_mapped(note, call, unfused))
+    output = first(*mapped(note, call, unfused))
     watching, inputs = (
         False,
         list(read.values()),
@@ -48,8 +48,8 @@ def run(first: Block, again: Block, call: Call, unfused: Sequence[Unfused]) -> T
     def with_inputs(*leaves: Tensor) -> list[Tensor]:
         stand_ins = dict(zip(map(id, inputs), leaves, strict=True))
         with circumstances():
-            result = again(*_mapped(lambda tensor: stand_ins.get(id(tensor), tensor), call, unfused))
-        if not _leaves_of(result) <= set(map(id, leaves)):
+            result = again(*mapped(lambda tensor: stand_ins.get(id(tensor), tensor), call, unfused))
+        if not leaves_of(result) <= set(map(id, leaves)):
             raise _UnseenInputError
         return [result]
 
@@ -137,7 +137,7 @@ class _Mapped(NamedTuple):
         return self.summand.tensors()
 
 
-def _mapped(
+def mapped(
     change: Callable[[Tensor], Tensor], call: Call, unfused: Sequence[Unfused]
 ) -> tuple[Call, list[Unfused]]:
     """With `change` applied to every tensor that they read."""
@@ -148,7 +148,7 @@ def _mapped(
     return call._replace(terms=tuple(terms), **features), [_Mapped(summand, change) for summand in unfused]
 
 
-def _leaves_of(tensor: Tensor) -> set[int]:
+def leaves_of(tensor: Tensor) -> set[int]:
     """The id of each tensor that a backward pass from here would end at."""
     seen, waiting = set(), [tensor.grad_fn]
     while waiting:

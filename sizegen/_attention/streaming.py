@@ -96,7 +96,7 @@ def _attend_rows(
         if slices is None:
             panel = summand.block(slice(start, stop), slice(0, call.key.shape[2]))
         else:
-            panel = _ragged_panel(summand, call, slices, first, start, stop)
+            panel = ragged_panel(summand, call, slices, first, start, stop)
         if panel.dtype == torch.bool:
             flags.append(panel)
         else:
@@ -109,7 +109,7 @@ def _attend_rows(
     return attend_block(block._replace(terms=terms))
 
 
-def _ragged_panel(
+def ragged_panel(
     summand: Unfused, call: Call, slices: SegmentSlices, first: int, start: int, stop: int
 ) -> Tensor:
     """Each row against its own segment, padded on the right."""

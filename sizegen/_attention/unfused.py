@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sizegen._bias import Bias, Layout, flatten_batch
+from sizegen._bias import Bias, Layout, flatten_batch, per_pair
 from sizegen._checks import require_broadcast, require_device
 
 
@@ -46,8 +46,7 @@ class BroadcastMask(NamedTuple):
     batch: tuple[int, ...]
 
     def block(self, rows: slice, cols: slice) -> Tensor:
-        mask = self.mask if self.mask.shape[-2] == 1 else self.mask[..., rows, :]
-        return flatten_batch(mask, self.batch, 3)
+        return flatten_batch(per_pair().take(self.mask, rows, cols), self.batch, 3)
 
     def tensors(self) -> list[Tensor]:
         return [self.mask]

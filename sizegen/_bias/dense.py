@@ -27,5 +27,9 @@ class Dense(Encoding, name="dense"):
         return stored.amax((0, 2, 3))[:, None]
 
     @classmethod
+    def _restricted(cls, term: Term, rows: slice, keys: slice) -> Term:
+        return term.take(rows, keys)
+
+    @classmethod
     def term(cls, entries: Tensor) -> Term:
         return Term(cls, {"entries": entries}, {})

@@ -123,6 +123,18 @@ class Encoding(Bias):
         ]
 
     @classmethod
+    def _restricted(cls, term: Term, rows: slice, keys: slice) -> Term:
+        """The term of a call that has only these runs of rows and keys. Unlike in `Term.take`, positions follow."""
+        totals: dict[str, Any] = {
+            role.per: term.operands[name].shape[-2:-1] for name, role in cls._roles.items()
+        }
+        lengths = [
+            [run.start, run.stop - run.start, totals.get(per, [run.stop])[0] - run.stop]
+            for per, run in (("query", rows), ("key", keys))
+        ]
+        return cls._split(term, *lengths)[1]
+
+    @classmethod
     def _samples(cls, term: Term, bounds: list[int], generator: torch.Generator) -> dict[str, Tensor]:
         """Operands that random numbers cannot stand for, on the CPU, for a check on segments with these bounds."""
         return {}

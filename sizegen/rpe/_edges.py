@@ -108,6 +108,22 @@ class Edges(Encoding, name="edges"):
         return parts
 
     @classmethod
+    def _restricted(cls, term: Term, rows: slice, keys: slice) -> Term:
+        table, pairs, starts = term.tensors()
+        first, stop = starts[[rows.start, rows.stop]].tolist()
+        key = pairs[first:stop] % 2**KEY_BITS
+        entries = first + ((keys.start <= key) & (key < keys.stop)).nonzero()[:, 0]
+        own = torch.cat(
+            [pairs[entries] - (rows.start << KEY_BITS | keys.start), pairs.new_full((1,), NO_PAIR)]
+        )
+        operands = {
+            "table": torch.nn.functional.pad(table[:, entries], (0, 1)),
+            "pairs": own,
+            "starts": torch.searchsorted(entries, starts[rows.start : rows.stop + 1]),
+        }
+        return Term(cls, operands, {})
+
+    @classmethod
     def _samples(cls, term: Term, bounds: list[int], generator: torch.Generator) -> dict[str, Tensor]:
         edges = [
             torch.randint(first, stop, (2, _SAMPLE_DEGREE * (stop - first)), generator=generator)

@@ -59,7 +59,7 @@ def neighbourhoods(
         return None
 
     def parts(own_sides: tuple[Side, ...]) -> Iterator[tuple[dict[Side, Plan], Term]]:
-        edges = graph if own_sides[0] == "queries" else _reversed(graph)
+        edges = graph if own_sides[0] == "queries" else reversed_edges(graph)
 
         def search(first: int, count: int) -> NearNodes:
             return near_nodes(edges, order.nodes, bounds, firsts[first : first + count], reach, most, on_host)
@@ -85,5 +85,5 @@ def neighbourhoods(
     return itertools.chain.from_iterable(parts((side,)) for side in sides)
 
 
-def _reversed(graph: Adjacency) -> Adjacency:
+def reversed_edges(graph: Adjacency) -> Adjacency:
     return Adjacency(*graph[3:6], *graph[:3], *graph[6:])

@@ -97,7 +97,7 @@ class Tree:
         batch, heads, count, columns = operand.shape
         if batch > 1:
             tokens = tokens.view(batch, -1) + count * torch.arange(batch, device=tokens.device)[:, None]
-        rows = operand.transpose(1, 2).reshape(batch * count, -1).index_select(0, tokens.view(-1))
+        rows = operand.transpose(1, 2).reshape(batch * count, -1).index_select(0, tokens.flatten())
         return rows.T.contiguous().view(heads, columns, -1, LEAF)
 
     def _boxes(self, values: Tensor) -> Boxes:

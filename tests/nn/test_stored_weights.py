@@ -65,6 +65,7 @@ def names_in_pickle(thing):
 
 def test_pickles_name_no_private_module():
     encodings = [nn.Distance(4), nn.Radial(4, 1.0), nn.LowRank(4, 3), nn.RandomWalk(4), nn.ShortestPath(4)]
+    encodings += [nn.Grid(4, 2, 3), nn.Edges(4, 3), nn.Within(1.0), nn.Window(2, 2)]
     modules = [nn.Transformer(3, 8, 5, encodings=encodings), nn.MultiheadAttention(8, 2), nn.Offset(4)]
     classes = [*nn.__all__, "_Attention", "_BoundedLinear", "_Layer", "_MLP"]
     assert names_in_pickle(modules) == {f"sizegen.nn {name}" for name in classes}

@@ -42,6 +42,23 @@ void differentiate_softmax(const Tile tile, const float* logits, const RowFactor
   }
 }
 
+// The same with no dropout and no stored logits, if the tile allows.
+template <class Cells>
+__attribute__((noinline)) bool differentiate_fresh_softmax(Logits& logits, const Tile tile,
+                                                           const RowFactors& factors, const Cells cells) {
+  return for_each_fresh_weight(logits, tile, factors.shift,
+                               [&](int key, int first, const Floats* weights) __attribute__((always_inline)) {
+                                 SIZEGEN_UNROLL
+                                 for (int i = 0; i < kRunVectors; ++i) {
+                                   const int lane = first + i * kLanes, cell = key * kTileRows + lane;
+                                   const Floats weight = weights[i] * load(factors.scale + lane);
+                                   store(cells.gradients + cell, weight * (cells.along_value(key, cell) -
+                                                                           load(factors.projection + lane)));
+                                   cells.take_weight(key, cell, weight);
+                                 }
+                               });
+}
+
 template <class Upstream>
 void differentiate_block(const Problem& problem, const Block& block, Workspace workspace) {
   Logits logits(problem, block, workspace);
@@ -54,13 +71,14 @@ void differentiate_block(const Problem& problem, const Block& block, Workspace w
   RowFactors factors;
 
   const auto differentiate_tile = [&](const Tile& tile) {
-    logits.compute(tile, tile_logits);
     const auto cells = upstream.begin_tile(tile, tile_logits, through_logits);
     if (kept) {
+      logits.compute(tile, tile_logits);
       dropout.for_each_factor(tile, [=](int cell, Floats factor) { store(kept + cell, factor); });
       differentiate_softmax(tile, tile_logits, factors, cells,
                             [=](int cell, Floats x) { return x * load(kept + cell); });
-    } else {
+    } else if (!differentiate_fresh_softmax(logits, tile, factors, cells)) {
+      logits.compute(tile, tile_logits);
       differentiate_softmax(tile, tile_logits, factors, cells, [](int, Floats x) { return x; });
     }
     if (through_logits) logits.differentiate(tile, cells.gradients);

@@ -23,14 +23,19 @@ class Band {
     for (int row = 0; row < tile.width; ++row) rows_[row] = static_cast<Id>(positions[row] - first_row_);
   }
 
+  bool shows_all(const Tile& tile) const {
+    return !block_.key_ids && key_position(block_, tile.key + tile.keys - 1) - greatest_ <= first_row_ &&
+           key_position(block_, tile.key) - least_ >= last_row_;
+  }
+
   void hide_others(const Tile tile, float* logits) const {
+    if (shows_all(tile)) return;
     const Index span = last_row_ - first_row_;
     // The rows that see a key, counted from the tile's earliest.
     const auto earliest = [&](int key) {
       return key_position(block_, tile.key + key) - greatest_ - first_row_;
     };
     const auto latest = [&](int key) { return key_position(block_, tile.key + key) - least_ - first_row_; };
-    if (!block_.key_ids && earliest(tile.keys - 1) <= 0 && latest(0) >= span) return;
     for (int key = 0; key < tile.keys; ++key, logits += kTileRows) {
       const auto from = static_cast<Id>(clamp(earliest(key), 0, span + 1));
       const auto to = static_cast<Id>(clamp(latest(key), -1, span));

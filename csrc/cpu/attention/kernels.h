@@ -11,7 +11,8 @@ namespace sizegen::attention {
 // relative to it, and the sum of the values under those weights.
 constexpr int kPartialStatistics = 2;
 
-using Attend = void(const Problem&, const Block&, Workspace, float* partial);
+// Takes the block's keys into a partial, which it clears first if it `is_new`.
+using Attend = void(const Problem&, const Block&, Workspace, float* partial, bool is_new);
 using Merge = void(const Problem&, const Block&, float* partial, const float* more_keys);
 // Turns a partial over all keys into the problem's outputs, and destroys it.
 using Finish = void(const Problem&, const Block&, Workspace, float* partial);

@@ -22,31 +22,34 @@ class Panel {
 
   void begin_rows() {
     for (int row = 0; row < kTileRows; ++row) shifts_[row] = kLowest, sums_[row] = 0;
+    settled_ = false;
   }
 
-  // Room for the tile's logits.
+  // Room for the tile.
   float* vacate(const Tile& tile) {
     if (waiting_.key < waiting_keys_) sum_next_tile();
     return cells(tile);
   }
 
-  // Replaces the tile's logits by weights.
-  void update_softmax(const Tile tile) {
+  // Fills that room with the tile's weights.
+  void weigh_tile(Logits& logits, const Tile tile) {
     float* const weights = cells(tile);
-    raise_shifts(tile, weights, shifts_, [&](int lane, Floats factor) {
-      for (int i = 0; i < kLanes; ++i) sums_[lane + i] *= factor[i];
-    });
     alignas(64) float sums[kTileRows];
-    for (int lane = 0; lane < tile.width; lane += kLanes) {
-      const Floats shift = load(shifts_ + lane);
-      store(shifts(tile) + lane, shift);
-      store(sums + lane, weigh(tile, lane, weights, shift, [=](int key) {
-              const float* const ahead = weights + kTileCells + lane * kTileKeys + key * kLanes;
-              SIZEGEN_UNROLL
-              for (int offset = 0; offset < kKeyRun * kLanes; offset += kLineFloats)
-                prefetch_line(ahead + offset);
-            }));
+    const auto fetch_next = [=](int cell) { prefetch_line(weights + kTileCells + cell); };
+    if (!settled_ || !weigh_by_guess(logits, tile, weights, shifts_, sums, fetch_next)) {
+      logits.compute(tile, weights);
+      settled_ = !raise_shifts(tile, weights, shifts_, tile.key == 0, [&](int lane, Floats factor) {
+        for (int i = 0; i < kLanes; ++i) sums_[lane + i] *= factor[i];
+      });
+      for (int lane = 0; lane < tile.width; lane += kLanes) {
+        store(sums + lane, weigh(tile, lane, weights, load(shifts_ + lane), [=](int key) {
+                SIZEGEN_UNROLL
+                for (int offset = 0; offset < kKeyRun * kLanes; offset += kLineFloats)
+                  fetch_next(lane * kTileKeys + key * kLanes + offset);
+              }));
+      }
     }
+    for (int lane = 0; lane < tile.width; lane += kLanes) store(shifts(tile) + lane, load(shifts_ + lane));
     for (int row = 0; row < tile.width; ++row) sums_[row] += sums[row];
   }
 
@@ -89,6 +92,7 @@ class Panel {
   // Of the rows that are being computed.
   alignas(64) float shifts_[kTileRows];
   double sums_[kTileRows];
+  bool settled_ = false;  // whether the last tile left their shifts alone
   // Of the rows before them.
   alignas(64) float final_shifts_[kTileRows];
   alignas(64) float scales_[kTileRows];  // a_i over the row's sum
@@ -127,8 +131,7 @@ void pool_by_key_weights(const Problem& problem, const Block& block, Workspace w
     panel.begin_rows();
     for_each_key_tile(block, rows, [&](const Tile& tile) {
       float* const cells = panel.vacate(tile);
-      logits.compute(tile, cells);
-      panel.update_softmax(tile);
+      panel.weigh_tile(logits, tile);
       dropout.apply(tile, cells);
     });
     panel.end_rows(rows, visited_end(block, rows), logits.row_weights());

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "band.h"
-#include "term.h"
+#include "product.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
@@ -21,6 +21,9 @@ class Logits {
   void end_rows(const Tile& tile);
   void end_block();
 
+  // The product, if this tile's logits are that plus `addend`, and it can hand them over in registers.
+  const ProductTerm* as_product(const Tile& tile, Multiple& addend);
+
   const float* row_weights() const { return row_weights_; }
 
  private:
@@ -28,6 +31,7 @@ class Logits {
   void hide_rows(const Tile& tile, float* logits) const;
 
   const TermContext context_;
+  ProductTerm* product_ = nullptr;  // the first of the terms
   Term** terms_;
   int term_count_ = 0;
   const float* log_masses_ = nullptr;

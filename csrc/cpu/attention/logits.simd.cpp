@@ -1,18 +1,18 @@
 #include "logits.h"
 
-#include "product.h"
-
 namespace sizegen::attention::SIZEGEN_ISA {
 
 Logits::Logits(const Problem& problem, const Block& block, Workspace workspace, Product product)
-    : context_{problem, block, workspace.scratch, workspace.deferred, workspace.scratch.floats(kTileCells)},
+    : context_{problem,           block,
+               workspace.scratch, workspace.deferred,
+               workspace.memo,    workspace.scratch.floats(kTileCells)},
       terms_(static_cast<Term**>(workspace.scratch.bytes((problem.term_count + 1) * sizeof(Term*)))),
       row_weights_(workspace.scratch.floats(kTileRows)),
       past_(context_, -Band::kUnbounded, 0) {
   if (product == Product::kFirst)
-    terms_[term_count_++] = new (workspace.scratch)
+    terms_[term_count_++] = product_ = new (workspace.scratch)
         ProductTerm(context_, {problem.query, problem.query_gradient}, {problem.key, problem.key_gradient},
-                    block.key_head, problem.scale, Result::kOverwrite);
+                    block.key_head, problem.scale);
   for (const TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
     terms_[term_count_++] = static_cast<Term*>(term->kind->make(&context_, *term));
 
@@ -32,10 +32,24 @@ void Logits::begin_rows(const Tile& tile) {
 }
 
 void Logits::compute(const Tile& tile, float* logits) {
-  for (int index = 0; index < term_count_; ++index) terms_[index]->add(tile, logits);
+  int index = 0;
+  if (product_) {
+    const Multiple next = term_count_ > 1 ? terms_[1]->as_multiple(tile) : Multiple{};
+    product_->set(tile, logits, next);
+    index = next.cells ? 2 : 1;
+  }
+  for (; index < term_count_; ++index) terms_[index]->add(tile, logits);
   if (log_masses_) add_masses(tile, logits);
   if (first_hidden_lane_ < tile.width) hide_rows(tile, logits);
   if (context_.problem.causal) past_.hide_others(tile, logits);
+}
+
+const ProductTerm* Logits::as_product(const Tile& tile, Multiple& addend) {
+  if (term_count_ > 2 || log_masses_ || first_hidden_lane_ < tile.width || !product_->has_runs(tile))
+    return nullptr;
+  if (context_.problem.causal && !past_.shows_all(tile)) return nullptr;
+  addend = term_count_ == 2 ? terms_[1]->as_multiple(tile) : Multiple{};
+  return term_count_ == 1 || addend.cells ? product_ : nullptr;
 }
 
 // In reverse: a formula that replaces the score turns the logits' gradients into those of the product.

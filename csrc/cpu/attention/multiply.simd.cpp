@@ -1,9 +1,9 @@
-// One register-blocked kernel serves all three products: C (+)= A B, where the elements of A are
-// broadcast, and so may have any strides, and the rows of B and C are whole vectors.
+// One register-blocked kernel serves all three products: C = A B + x D, where the elements of A are
+// broadcast, and so may have any strides, and the rows of B, C and D are whole vectors.
 //
 // A patch of C stays in registers. With r rows and v vectors, a step loads r + v times for r v
 // multiply-adds, and the processor does two of each a cycle. Past that balance and the 8 sums that hide the
-// latency, a larger patch only lengthens the burst of stores at its end, which stalls the next patch.
+// latency, a larger patch pays only in a product of few steps, which then starts and ends fewer patches.
 // Every element is summed in the same order whatever its patch, so the backward pass recomputes exactly
 // the logits of the forward pass.
 
@@ -20,11 +20,13 @@ struct Multiplication {
   float* c;
   Index c_stride;
   Index rows, vectors, steps;
-  Result result;
+  Multiple addend;  // laid out as C, which it may be
 };
 
 // SSE2 has no fused multiply-add, and needs a register for the product.
 constexpr int kWidestPatch = kHasFma ? 4 : 2;
+
+constexpr Index kFewSteps = 32;
 
 constexpr int patch_rows(int vectors) {
   if (vectors == 1) return 8;
@@ -33,38 +35,27 @@ constexpr int patch_rows(int vectors) {
 }
 
 template <int kRows, int kVectors>
-SIZEGEN_INLINE void multiply_patch(const Multiplication& product, const float* a, const float* b, float* c) {
+SIZEGEN_INLINE void multiply_patch(const Multiplication& product, const float* a, const float* b, Index c) {
   Floats sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (Index step = 0; step < product.steps; ++step) {
-    Floats line[kVectors];
-    SIZEGEN_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) line[vector] = in_register(load(b + vector * kLanes));
-    SIZEGEN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Floats factor = splat(a[row * product.a_row_stride]);
-      SIZEGEN_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector)
-        sums[row][vector] = fma(factor, line[vector], sums[row][vector]);
-    }
-    a += product.a_step_stride;
-    b += product.b_stride;
-  }
+  add_products(sums, a, product.a_row_stride, product.a_step_stride, b, product.b_stride, product.steps);
 
-  // Adding C last, not first, makes a long sum a sum of short ones.
-  if (product.result == Result::kAdd) {
+  // Adding D last, not first, makes a long sum a sum of short ones.
+  if (product.addend.cells) {
+    const Floats factor = splat(product.addend.factor);
     SIZEGEN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       SIZEGEN_UNROLL
       for (int vector = 0; vector < kVectors; ++vector)
-        sums[row][vector] += load(c + row * product.c_stride + vector * kLanes);
+        sums[row][vector] =
+            fma(factor, load(product.addend.cells + c + row * product.c_stride + vector * kLanes),
+                sums[row][vector]);
     }
   }
   SIZEGEN_UNROLL
   for (int row = 0; row < kRows; ++row) {
     SIZEGEN_UNROLL
     for (int vector = 0; vector < kVectors; ++vector)
-      store(c + row * product.c_stride + vector * kLanes, sums[row][vector]);
+      store(product.c + c + row * product.c_stride + vector * kLanes, sums[row][vector]);
   }
 }
 
@@ -74,11 +65,10 @@ __attribute__((noinline)) void multiply_strip(const Multiplication& shared, Inde
   const Multiplication product = shared;
   for (; row + kRows <= product.rows; row += kRows) {
     multiply_patch<kRows, kVectors>(product, product.a + row * product.a_row_stride,
-                                    product.b + vector * kLanes,
-                                    product.c + row * product.c_stride + vector * kLanes);
+                                    product.b + vector * kLanes, row * product.c_stride + vector * kLanes);
   }
   if constexpr (kRows > 1) {
-    if (row < product.rows) multiply_strip<kRows / 2, kVectors>(shared, row, vector);
+    if (row < product.rows) multiply_strip<kRows == 6 ? 4 : kRows / 2, kVectors>(shared, row, vector);
   }
 }
 
@@ -86,17 +76,59 @@ template <int kVectors = kWidestPatch>
 void multiply(const Multiplication& product, Index vector = 0) {
   for (Index left; (left = product.vectors - vector) >= kVectors; vector += kVectors) {
     if (kVectors > 2 && left == kVectors + 1) break;  // a strip of one vector is bound by its loads
+    if constexpr (kRegisters == 32 && kVectors == 4) {
+      if (product.steps <= kFewSteps) {
+        multiply_strip<6, 4>(product, 0, vector);
+        continue;
+      }
+    }
     multiply_strip<patch_rows(kVectors), kVectors>(product, 0, vector);
   }
   if constexpr (kVectors > 1) multiply<kVectors - 1>(product, vector);
 }
 
+// multiply_rows for one vector of features, which would load a cell for each multiply-add. So the cells of
+// two rows are loaded at once, and meet those rows' features zipped together.
+template <int kKeys>
+SIZEGEN_INLINE void multiply_zipped(const float* cells, const Floats* zipped, int rows, float* key_sums) {
+  Floats sums[kKeys][2] = {};
+#pragma GCC unroll 2
+  for (int row = 0; row < rows; row += 2) {
+    const Floats low = in_register(zipped[row]), high = in_register(zipped[row + 1]);
+    SIZEGEN_UNROLL
+    for (int key = 0; key < kKeys; ++key) {
+      const Floats factors = splat_two(cells + key * kTileRows + row);
+      sums[key][0] = fma(factors, low, sums[key][0]);
+      sums[key][1] = fma(factors, high, sums[key][1]);
+    }
+  }
+  SIZEGEN_UNROLL
+  for (int key = 0; key < kKeys; ++key)
+    accumulate(key_sums + key * kLanes,
+               unzip_first(sums[key][0], sums[key][1]) + unzip_second(sums[key][0], sums[key][1]));
+}
+
+void multiply_narrow_rows(const Tile tile, const float* cells, FloatRows rows, float* key_sums) {
+  Floats zipped[kTileRows];
+  for (int row = 0; row < tile.rows; row += 2) {
+    const Floats first = load(rows[row]), second = row + 1 < tile.rows ? load(rows[row + 1]) : Floats{};
+    zipped[row] = zip_low(first, second), zipped[row + 1] = zip_high(first, second);
+  }
+  constexpr int kKeys = kRegisters / 4;
+  int key = 0;
+  for (; key + kKeys <= tile.keys; key += kKeys)
+    multiply_zipped<kKeys>(cells + key * kTileRows, zipped, tile.rows, key_sums + key * kLanes);
+  for (; key < tile.keys; ++key)
+    multiply_zipped<1>(cells + key * kTileRows, zipped, tile.rows, key_sums + key * kLanes);
+}
+
 }  // namespace
 
-KeyFeatures::KeyFeatures(const Matrix& keys, Arena& arena, bool reused) {
-  if (!reused || keys.columns <= kLineFloats) {
-    const FloatRows rows = float_rows(keys, arena, reused);
-    data = rows.data, tile_stride = kTileKeys * rows.stride, key_stride = rows.stride, feature_stride = 1;
+KeyFeatures::KeyFeatures(const Matrix& keys, Arena& arena, Index rows) {
+  const bool reused = rows > kTileRows;
+  if (!reused || keys.columns <= (rows > 4 * kTileRows ? kLineFloats : kFeatureRun)) {
+    const FloatRows plain = float_rows(keys, arena, reused);
+    data = plain.data, tile_stride = kTileKeys * plain.stride, key_stride = plain.stride, feature_stride = 1;
     return;
   }
   float* const copy = arena.floats(round_up(keys.rows, kTileKeys) * keys.columns);
@@ -107,10 +139,10 @@ KeyFeatures::KeyFeatures(const Matrix& keys, Arena& arena, bool reused) {
 }
 
 void multiply_features(const Tile& tile, FloatRows keys, const float* lanes, Index features, float* cells,
-                       Result result) {
-  for (Index first = 0; first < features; first += kFeatureRun, result = Result::kAdd) {
+                       Multiple addend) {
+  for (Index first = 0; first < features; first += kFeatureRun, addend = {cells}) {
     multiply({keys[tile.key] + first, keys.stride, 1, lanes + first * kTileRows, kTileRows, cells, kTileRows,
-              tile.keys, tile.width / kLanes, smaller(kFeatureRun, features - first), result});
+              tile.keys, tile.width / kLanes, smaller(kFeatureRun, features - first), addend});
   }
 }
 
@@ -121,16 +153,35 @@ void multiply_keys(const Tile& tile, const KeyFeatures& keys, const float* cells
   // sums are kept shorter.
   constexpr int kRun = kHasFma ? kTileKeys : 16;
   for (int key = 0; key < tile.keys; key += kRun) {
-    multiply({first + key * keys.key_stride, keys.feature_stride, keys.key_stride, cells + key * kTileRows,
-              kTileRows, lanes, kTileRows, features, tile.width / kLanes, smaller(kRun, tile.keys - key),
-              Result::kAdd});
+    multiply({first + key * keys.key_stride,
+              keys.feature_stride,
+              keys.key_stride,
+              cells + key * kTileRows,
+              kTileRows,
+              lanes,
+              kTileRows,
+              features,
+              tile.width / kLanes,
+              smaller(kRun, tile.keys - key),
+              {lanes}});
   }
 }
 
 void multiply_rows(const Tile& tile, const float* cells, FloatRows rows, Index padded_features,
                    float* key_sums) {
-  multiply({cells, kTileRows, 1, rows.data, rows.stride, key_sums + tile.key * padded_features,
-            padded_features, tile.keys, padded_features / kLanes, tile.rows, Result::kAdd});
+  float* const sums = key_sums + tile.key * padded_features;
+  if (padded_features == kLanes) return multiply_narrow_rows(tile, cells, rows, sums);
+  multiply({cells,
+            kTileRows,
+            1,
+            rows.data,
+            rows.stride,
+            sums,
+            padded_features,
+            tile.keys,
+            padded_features / kLanes,
+            tile.rows,
+            {sums}});
 }
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

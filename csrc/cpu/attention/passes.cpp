@@ -15,19 +15,18 @@ namespace sizegen::attention {
 namespace {
 
 // Rows share the cost of converting a block's keys, and keys share that of converting its rows. The
-// backward pass also commits a gradient for each row and key, so it prefers squarer blocks.
-constexpr BlockShape kLargestForward{512, 2048}, kSmallestForward{kTileRows, 512};
-constexpr BlockShape kLargestBackward{512, 1024}, kSmallestBackward{128, 256};
+// backward pass also commits a gradient for each row and key, so it avoids narrow blocks.
+constexpr Cutting kForward{{1024, 1024}, {kTileRows, 512}, 2048, 0.15};
+constexpr Cutting kBackward{{1024, 1024}, {128, 256}, 0, 0.75};
 
 // Whole rows take 256 bytes a key on each thread, up to 32 MB. Passing that through the slower caches pays
 // only as far as the product that it saves is wide.
 constexpr Index kMostKeysInWholeRows = 1 << 17, kWholeRowKeysPerFeature = 1 << 11;
-constexpr BlockShape kLargestWholeRows{512, kMostKeysInWholeRows};
-constexpr BlockShape kSmallestWholeRows{256, kMostKeysInWholeRows};
+constexpr Cutting kWholeRows{{512, kMostKeysInWholeRows}, {256, kMostKeysInWholeRows}};
 constexpr Index kFewestWholeRows = 4096;
 constexpr Index kFewestFeaturesToSkip = 8;
 
-constexpr BlockShape kSiftedBlock{kTileRows, 2048};
+constexpr Cutting kSifting{{kTileRows, 2048}, {kTileRows, 2048}};
 
 constexpr Index kBlocksPerRun = 16;
 
@@ -100,6 +99,18 @@ Index partial_size(const Problem& problem, const Block& block) {
   return tiles * (kPartialStatistics + problem.value.size[3]) * kTileRows;
 }
 
+// One thread's.
+struct Scratch {
+  Arena arena;
+  Memo memo;
+
+  Workspace for_next_block(Deferred& deferred) {
+    arena.reset();
+    memo.rewind();
+    return {arena, deferred, memo};
+  }
+};
+
 struct ForwardResults {
   Deferred deferred;
   Arena partials;
@@ -108,15 +119,13 @@ struct ForwardResults {
 
 // For kernels whose only results are deferred sums.
 void sum_blocks(const Problem& problem, const Schedule& schedule, AddSums* kernel, ThreadPool pool) {
-  const auto compute = [&](Index job, Arena& scratch, Deferred& deferred) {
+  const auto compute = [&](Index job, Scratch& scratch, Deferred& deferred) {
     const FlushDenormals flush;
-    schedule.for_each_block(job, deferred, [&](const Block& block) {
-      scratch.reset();
-      kernel(problem, block, {scratch, deferred});
-    });
+    schedule.for_each_block(
+        job, deferred, [&](const Block& block) { kernel(problem, block, scratch.for_next_block(deferred)); });
   };
-  const auto commit = [](Arena&, Deferred& deferred) { deferred.commit(); };
-  ordered_parallel_for<Arena, Deferred>(pool, schedule.jobs(), compute, commit);
+  const auto commit = [](Scratch&, Deferred& deferred) { deferred.commit(); };
+  ordered_parallel_for<Scratch, Deferred>(pool, schedule.jobs(), compute, commit);
 }
 
 bool rows_start_at_their_origins(const Plan& plan) {
@@ -139,30 +148,41 @@ bool pools_by_key_weights(const Problem& problem) {
 }
 
 void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool pool) {
-  const Schedule schedule(problem, kLargestForward, kSmallestForward);
+  const Schedule schedule(problem, kForward);
 
-  const auto compute = [&](Index job, Arena& scratch, ForwardResults& results) {
+  const auto compute = [&](Index job, Scratch& scratch, ForwardResults& results) {
     const FlushDenormals flush;
+    // Each head's partial goes on through the job's blocks of the same rows.
+    std::pair<Block, float*> open[Schedule::kMostTurns] = {};
     schedule.for_each_block(job, results.deferred, [&](const Block& block) {
-      scratch.reset();
-      const Workspace workspace{scratch, results.deferred};
-      const bool has_all_keys = block.opens && block.closes;
-      float* partial = (has_all_keys ? scratch : results.partials).floats(partial_size(problem, block));
-      kernels.attend(problem, block, workspace, partial);
-      if (has_all_keys) {
-        kernels.finish(problem, block, workspace, partial);
-      } else {
-        results.unmerged.emplace_back(block, partial);
+      const Workspace workspace = scratch.for_next_block(results.deferred);
+      auto& [joined, partial] = open[block.turn];
+      const bool is_new = !partial;
+      if (is_new) {
+        joined = block;
+        partial = (block.opens && block.closes ? scratch.arena : results.partials)
+                      .floats(partial_size(problem, block));
       }
+      kernels.attend(problem, block, workspace, partial, is_new);
+      if (!(joined.closes = block.closes)) return;
+      joined.opens ? kernels.finish(problem, block, workspace, partial)
+                   : results.unmerged.push_back(open[block.turn]);
+      partial = nullptr;
     });
+    for (const auto& unfinished : open)
+      if (unfinished.second) results.unmerged.push_back(unfinished);
   };
 
   // Blocks are merged in runs, and then the runs, so that rounding grows more slowly with their number.
-  std::vector<float> run, merged;
-  Index place = 0;
-  const auto commit = [&](Arena& scratch, ForwardResults& results) {
+  struct Merging {
+    std::vector<float> run, merged;
+    Index place = 0;
+  };
+  Merging heads[Schedule::kMostTurns];
+  const auto commit = [&](Scratch& scratch, ForwardResults& results) {
     const FlushDenormals flush;
     for (const auto& [block, partial] : results.unmerged) {
+      auto& [run, merged, place] = heads[block.turn];
       place = block.opens ? 0 : place + 1;
       if (place % kBlocksPerRun == 0) {
         run.assign(partial, partial + partial_size(problem, block));
@@ -171,15 +191,15 @@ void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool
       }
       if (block.closes || (place + 1) % kBlocksPerRun == 0)
         place < kBlocksPerRun ? merged.swap(run) : kernels.merge(problem, block, merged.data(), run.data());
-      scratch.reset();
-      if (block.closes) kernels.finish(problem, block, {scratch, results.deferred}, merged.data());
+      if (block.closes)
+        kernels.finish(problem, block, scratch.for_next_block(results.deferred), merged.data());
     }
     results.deferred.commit();
     results.unmerged.clear();
     results.partials.reset();
   };
 
-  ordered_parallel_for<Arena, ForwardResults>(pool, schedule.jobs(), compute, commit);
+  ordered_parallel_for<Scratch, ForwardResults>(pool, schedule.jobs(), compute, commit);
 }
 
 }  // namespace
@@ -187,7 +207,7 @@ void attend_and_merge(const Problem& problem, const Kernels& kernels, ThreadPool
 void run_forward(Problem problem, const Kernels& kernels, ThreadPool pool) {
   const DoubleTotals pooled(problem.pooled);
   if (pools_by_key_weights(problem)) {
-    const Schedule schedule(problem, kLargestWholeRows, kSmallestWholeRows);
+    const Schedule schedule(problem, kWholeRows);
     sum_blocks(problem, schedule, kernels.pool_by_key_weights, pool);
   } else {
     attend_and_merge(problem, kernels, pool);
@@ -200,7 +220,7 @@ void run_backward(Problem problem, const Kernels& kernels, ThreadPool pool) {
   for (TermInputs* term = problem.terms; term != problem.terms + problem.term_count; ++term)
     for (Operand* operand = term->operands; operand != term->operands + term->operand_count; ++operand)
       if (operand->per_head) parameters.emplace_back(operand->gradient, *term->kind);
-  sum_blocks(problem, Schedule(problem, kLargestBackward, kSmallestBackward), kernels.differentiate, pool);
+  sum_blocks(problem, Schedule(problem, kBackward), kernels.differentiate, pool);
   for (const DoubleTotals& totals : parameters) totals.add_to_original();
 }
 
@@ -209,21 +229,21 @@ Sifted run_sift(const Problem& problem, const Kernels& kernels, ThreadPool pool)
     Deferred deferred;
     Sifted sifted;
   };
-  const Schedule schedule(problem, kSiftedBlock, kSiftedBlock);
-  const auto compute = [&](Index job, Arena& scratch, Results& results) {
+  const Schedule schedule(problem, kSifting);
+  const auto compute = [&](Index job, Scratch& scratch, Results& results) {
     const FlushDenormals flush;
     auto& [keys, stops] = results.sifted;
     schedule.for_each_block(job, results.deferred, [&](const Block& block) {
-      scratch.reset();
       const Index before = keys.size();
       keys.resize(before + block.keys);
       if (block.keys)
-        keys.resize(before + kernels.sift(problem, block, {scratch, results.deferred}, &keys[before]));
+        keys.resize(before +
+                    kernels.sift(problem, block, scratch.for_next_block(results.deferred), &keys[before]));
       if (block.closes) stops.push_back(keys.size());
     });
   };
   Sifted all;
-  const auto commit = [&](Arena&, Results& results) {
+  const auto commit = [&](Scratch&, Results& results) {
     auto& [keys, stops] = results.sifted;
     for (const Index stop : stops) all.stops.push_back(all.keys.size() + stop);
     all.keys.insert(all.keys.end(), keys.begin(), keys.end());
@@ -231,7 +251,7 @@ Sifted run_sift(const Problem& problem, const Kernels& kernels, ThreadPool pool)
     stops.clear();
     results.deferred.commit();
   };
-  ordered_parallel_for<Arena, Results>(pool, schedule.jobs(), compute, commit);
+  ordered_parallel_for<Scratch, Results>(pool, schedule.jobs(), compute, commit);
   return all;
 }
 

@@ -37,6 +37,14 @@ class Points {
       key_sums_ = context.deferred.floats(block_keys(gradient, block, 0), dimensions_);
   }
 
+  // The vector instructions of a squared distance, and those that its root adds.
+  static int square_cost(const TermInputs& inputs) {
+    const Index dimensions = smaller(inputs.operand("points").values.size[3], 1 << 20);
+    if (inputs.operand("cell").values.data) return static_cast<int>(dimensions) * 10;
+    return static_cast<int>(dimensions) * (inputs.operand("points_rest").values.data ? 4 : 2);
+  }
+  static constexpr int kRootCost = 8;
+
   bool want_gradients() const { return lattice_ ? lattice_->wants_gradients() : query_sums_ || key_sums_; }
 
   void begin_rows(const Tile& tile) {
@@ -157,7 +165,7 @@ class Points {
         Floats squared = first * first;
         for (int axis = 1; axis < kDimensions; ++axis)
           squared = fma(difference(axis), difference(axis), squared);
-        visit(key * kTileRows + lane, !kRoot ? squared : kDimensions == 1 ? abs(first) : sqrt(squared));
+        visit(key * kTileRows + lane, !kRoot ? squared : kDimensions == 1 ? abs(first) : quick_sqrt(squared));
       }
     }
   }
@@ -175,7 +183,7 @@ class Points {
           }
         }
         for (int i = 0; i < run.value; ++i)
-          visit((key + i) * kTileRows + lane, kRoot ? sqrt(squared[i]) : squared[i]);
+          visit((key + i) * kTileRows + lane, kRoot ? quick_sqrt(squared[i]) : squared[i]);
       });
     }
   }

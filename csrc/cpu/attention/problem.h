@@ -52,9 +52,16 @@ struct Number {
 
 struct TermInputs;
 
+// What a term keeps in term.h's SharedTiles, and about how many vector instructions that spares each later
+// head.
+struct Sharing {
+  int tiles, instructions;
+};
+
 // What a file in terms/ defines, under the name `<file name>_term`.
 struct TermKind {
   void* (*make)(const void* context, const TermInputs&);  // make_term, in term.h
+  Sharing (*sharing)(const TermInputs&) = nullptr;
   // A term may report several sums for the gradient of each per-head number, which `total` then combines.
   int sums_per_parameter = 1;
   double (*total)(const double* sums) = nullptr;
@@ -120,6 +127,7 @@ struct Block {
   Index place;               // of the first key, among those that the plan's tiles count
   Index column;              // of the first key, in a panel
   bool opens, closes;        // whether these are the first and the last keys of these rows
+  int turn, turns;           // this head's, among those that take the same rows and keys one after another
 };
 
 }  // namespace sizegen::attention

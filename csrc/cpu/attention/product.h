@@ -6,6 +6,8 @@
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
+constexpr int kRunVectors = 4;
+
 struct Factor {
   const Array& values;
   const Array& gradient;
@@ -19,10 +21,8 @@ inline void scale_in_place(float* values, Index rows, Index width, Index stride,
 
 class ProductTerm : public Term {
  public:
-  ProductTerm(const TermContext& context, Factor left, Factor right, Index right_head, float scale,
-              Result result)
+  ProductTerm(const TermContext& context, Factor left, Factor right, Index right_head, float scale)
       : scale_(scale),
-        result_(result),
         features_(left.values.size[3]),
         padded_features_(round_up(features_, kLanes)),
         left_(block_rows(left.values, context.block)),
@@ -32,7 +32,7 @@ class ProductTerm : public Term {
     if (left.gradient.data) {
       left_sums_ = context.deferred.floats(block_rows(left.gradient, context.block), features_);
       right_features_ = KeyFeatures(matrix_of(right_.data, context.block.keys, features_, right_.stride),
-                                    context.scratch, context.block.rows > kTileRows);
+                                    context.scratch, context.block.rows);
       left_sum_lanes_ = context.scratch.floats(features_ * kTileRows);
     }
     if (right.gradient.data) {
@@ -52,8 +52,42 @@ class ProductTerm : public Term {
     }
   }
 
-  void add(const Tile& tile, float* logits) override {
-    multiply_features(tile, right_, left_lanes_, features_, logits, result_);
+  void add(const Tile& tile, float* logits) override { set(tile, logits, {logits}); }
+
+  void set(const Tile& tile, float* logits, Multiple addend) const {
+    multiply_features(tile, right_, left_lanes_, features_, logits, addend);
+  }
+
+  // Whether `for_each_run` takes this tile. Only AVX-512 has registers to spare, and an exponential
+  // that takes any argument.
+  bool has_runs(const Tile& tile) const {
+    return kLanes == 16 && features_ <= kFeatureRun && tile.rows == kTileRows && tile.keys % kKeyRun == 0;
+  }
+
+  // Calls visit(key, values) for each key, with the kRunVectors vectors that `set` would store from `lane`
+  // on.
+  template <class Visit>
+  SIZEGEN_INLINE void for_each_run(const Tile tile, int lane, Multiple addend, Visit visit) const {
+    const FloatRows keys{right_[tile.key], right_.stride};
+    const float* const lanes = left_lanes_ + lane;
+    const Index features = features_;
+    for (int key = 0; key < tile.keys; key += kKeyRun) {
+      Floats sums[kKeyRun][kRunVectors] = {};
+      add_products(sums, keys[key], keys.stride, 1, lanes, kTileRows, features);
+      SIZEGEN_UNROLL
+      for (int i = 0; i < kKeyRun; ++i) {
+        const int cell = (key + i) * kTileRows + lane;
+        if (addend.cells) {
+          SIZEGEN_UNROLL
+          for (int vector = 0; vector < kRunVectors; ++vector) {
+            __builtin_prefetch(addend.cells + cell + kKeyRun * kTileRows + vector * kLanes);
+            sums[i][vector] =
+                fma(splat(addend.factor), load(addend.cells + cell + vector * kLanes), sums[i][vector]);
+          }
+        }
+        visit(key + i, sums[i]);
+      }
+    }
   }
 
   void differentiate(const Tile& tile, const float* logit_gradients) override {
@@ -71,7 +105,6 @@ class ProductTerm : public Term {
 
  private:
   const float scale_;
-  const Result result_;
   const Index features_, padded_features_;
   const Matrix left_;
   const FloatRows right_;

@@ -1,5 +1,7 @@
 #include "schedule.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -12,6 +14,17 @@ constexpr double kPairsPerJob = 1 << 15;
 // What a block costs to set up, and the fewest rows that it pays for.
 constexpr Index kSetupPairs = 512;
 constexpr Index kFewestRows = 16;
+
+constexpr Index kSharedTileCost = 3;  // of reading one, in vector instructions
+
+// What the shared tiles of a block may take.
+Index memo_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const Index cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (cache > 0) return cache / 2;
+#endif
+  return 512 << 10;
+}
 
 const Id* ids_of(const Array& order, Index batch) {
   return order.data ? reinterpret_cast<const Id*>(order.data) + batch * order.stride[2] : nullptr;
@@ -27,21 +40,65 @@ void set_tokens(const Id* ids, Index count, Index& first, const Id*& list) {
 
 }  // namespace
 
-Schedule::Schedule(const Problem& problem, BlockShape largest, BlockShape smallest)
-    : problem_(problem), shape_(largest) {
+Schedule::Schedule(const Problem& problem, const Cutting& cutting)
+    : problem_(problem), shape_(cutting.largest) {
+  share_among_heads(cutting);
+  // A team of four has most of the gain, and short blocks lose more than that.
   for (cut(); blocks() < kEnoughBlocks; cut()) {
-    const bool fewer_rows = shape_.rows > smallest.rows, fewer_keys = shape_.keys > smallest.keys;
-    if (!fewer_rows && !fewer_keys) break;
-    if (fewer_rows && shape_.rows * smallest.keys >= shape_.keys * smallest.rows) {
-      shape_.rows /= 2;
-    } else {
-      shape_.keys /= 2;
-    }
+    if (turns_ <= 4 && shrink(cutting.smallest)) continue;
+    if (turns_ == 1) break;
+    turns_ = (turns_ + 1) / 2;
   }
   double pairs = static_cast<double>(kSetupPairs * blocks());
   const double uses = static_cast<double>(first_blocks_.size() - 1) / (first_strips_.size() - 1);
   for (const Strip& strip : strips_) pairs += uses * std::max(strip.rows, kFewestRows) * strip.keys;
-  if (pairs > 0) blocks_per_job_ = std::max<Index>(1, kPairsPerJob * blocks() / pairs);
+  if (pairs > 0) blocks_per_job_ = std::max<Index>(1, kPairsPerJob * blocks() / (pairs * turns_));
+  if (turns_ > 1)
+    blocks_per_job_ =
+        std::max(blocks_per_job_, std::min(cutting.keys_per_job / shape_.keys, blocks() / kEnoughBlocks));
+}
+
+bool Schedule::shrink(BlockShape smallest) {
+  const bool fewer_rows = shape_.rows > smallest.rows, fewer_keys = shape_.keys > smallest.keys;
+  if (fewer_rows && (!fewer_keys || shape_.rows * smallest.keys >= shape_.keys * smallest.rows)) {
+    shape_.rows /= 2;
+  } else if (fewer_keys) {
+    shape_.keys /= 2;
+  }
+  return fewer_rows || fewer_keys;
+}
+
+void Schedule::share_among_heads(const Cutting& cutting) {
+  const BlockShape smallest = cutting.smallest;
+  const Index heads = problem_.query.size[1];
+  if (heads <= 1 || problem_.plan.tiles.size[1] > 1) return;
+  Index tiles = 0, saving = 0;
+  for (const TermInputs* term = problem_.terms; term != problem_.terms + problem_.term_count; ++term) {
+    const Sharing own = term->kind->sharing ? term->kind->sharing(*term) : Sharing{};
+    tiles += own.tiles, saving += own.instructions - kSharedTileCost * own.tiles;
+  }
+  if (tiles == 0) return;
+
+  cut();
+  BlockShape largest{};
+  for (const Strip& strip : strips_)
+    largest = {std::max(largest.rows, strip.rows), std::max(largest.keys, strip.keys)};
+  const auto overflows = [&](BlockShape shape, Index caches) {
+    const Index pairs = std::min(shape.rows, largest.rows) * std::min(shape.keys, largest.keys);
+    return tiles * pairs * Index{sizeof(float)} > caches * memo_bytes();
+  };
+  const Index features = problem_.query.size[3] + problem_.value.size[3];
+  if (overflows(smallest, 4) || (overflows(shape_, 1) && saving < cutting.shrinking_cost * features)) return;
+
+  const Index teams = (heads + kMostTurns - 1) / kMostTurns;
+  turns_ = static_cast<int>((heads + teams - 1) / teams);
+  while (overflows(shape_, 1)) {
+    if (shape_.keys > std::max(smallest.keys, shape_.rows)) {
+      shape_.keys /= 2;
+    } else if (!shrink(smallest)) {
+      break;
+    }
+  }
 }
 
 void Schedule::cut() {
@@ -77,7 +134,7 @@ void Schedule::cut() {
 
   first_blocks_.assign(1, 0);
   for (Index batch = 0; batch < problem_.query.size[0] && !strips_.empty(); ++batch) {
-    for (Index head = 0; head < problem_.query.size[1]; ++head) {
+    for (Index head = 0; head < problem_.query.size[1]; head += turns_) {
       const Strip& last = strips_[first_strips_[plan_of(batch, head) + 1] - 1];
       first_blocks_.push_back(first_blocks_.back() + last.first_block + blocks_of(last));
     }
@@ -90,14 +147,14 @@ Index Schedule::plan_of(Index batch, Index head) const {
 }
 
 Block Schedule::block(Index index, Deferred& owner) const {
-  const Index heads = problem_.query.size[1];
+  const Index heads = problem_.query.size[1], teams = (heads + turns_ - 1) / turns_;
   const auto first_block = std::prev(std::upper_bound(first_blocks_.begin(), first_blocks_.end(), index));
-  const Index batch_and_head = first_block - first_blocks_.begin(), in_head = index - *first_block;
+  const Index batch_and_team = first_block - first_blocks_.begin(), in_head = index - *first_block;
 
   Block block{};
-  block.batch = batch_and_head / heads;
-  block.head = batch_and_head % heads;
-  block.key_head = block.head / (heads / problem_.key.size[1]);
+  block.batch = batch_and_team / teams;
+  block.head = batch_and_team % teams * turns_;
+  block.turns = static_cast<int>(std::min<Index>(turns_, heads - block.head));
   const Index* const own = &first_strips_[plan_of(block.batch, block.head)];
   const auto starts_later = [](Index block, const Strip& strip) { return block < strip.first_block; };
   const Strip& strip =

@@ -24,6 +24,7 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -109,6 +110,28 @@ SIZEGEN_INLINE Floats zip_high(Floats a, Floats b) { return vzip2q_f32(a, b); }
 SIZEGEN_INLINE Ints truncate(Floats x) { return Ints(vcvtq_s32_f32(x)); }
 #endif
 
+// The inverse of zipping.
+SIZEGEN_INLINE Floats unzip_first(Floats low, Floats high) {
+#ifdef SIZEGEN_X86
+  return SIZEGEN_X86(shuffle_ps)(low, high, 0x88);
+#else
+  return vuzp1q_f32(low, high);
+#endif
+}
+SIZEGEN_INLINE Floats unzip_second(Floats low, Floats high) {
+#ifdef SIZEGEN_X86
+  return SIZEGEN_X86(shuffle_ps)(low, high, 0xdd);
+#else
+  return vuzp2q_f32(low, high);
+#endif
+}
+
+// Two neighbouring floats, over and over.
+SIZEGEN_INLINE Floats splat_two(const float* source) {
+  using Twos = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+  return Floats(Twos{} + load_as<std::uint64_t>(source));
+}
+
 #if SIZEGEN_LANES > 4 || defined(__aarch64__)
 constexpr bool kHasFma = true;
 #else
@@ -125,6 +148,26 @@ SIZEGEN_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return a * b + c;
 #endif
 }
+
+// For a finite x, within 0.6 ulp. With 16 lanes, an estimate and one Newton step take half the divider's
+// time.
+SIZEGEN_INLINE Floats quick_sqrt(Floats x) {
+#if SIZEGEN_LANES == 16
+  const Floats inverse = _mm512_rsqrt14_ps(max(splat(__FLT_MIN__), x)), root = x * inverse;
+  return fma(fma(-root, root, x), inverse * 0.5f, root);
+#else
+  return sqrt(x);
+#endif
+}
+
+// These two are x - floor(x), which is 0 for an infinity, and factor * 2^floor(x).
+#if SIZEGEN_LANES == 16
+#define SIZEGEN_SCALES_BY_POWERS
+SIZEGEN_INLINE Floats above_floor(Floats x) {
+  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+SIZEGEN_INLINE Floats times_power_of_two(Floats factor, Floats x) { return _mm512_scalef_ps(factor, x); }
+#endif
 
 SIZEGEN_INLINE Four sum_groups_of_four(Floats x) {
   Four groups[kLanes / 4];
@@ -252,11 +295,7 @@ SIZEGEN_INLINE Pairs gather_pairs(const float* table, const float* indices) {
   const auto two_pairs = [&](int lane) { return Four(TwoDoubles{pair(lane), pair(lane + 1)}); };
   const Floats low = join_fours([&](int group) { return two_pairs(4 * group); });
   const Floats high = join_fours([&](int group) { return two_pairs(4 * group + 2); });
-#ifdef SIZEGEN_X86
-  return {SIZEGEN_X86(shuffle_ps)(low, high, 0x88), SIZEGEN_X86(shuffle_ps)(low, high, 0xdd)};
-#else
-  return {vuzp1q_f32(low, high), vuzp2q_f32(low, high)};
-#endif
+  return {unzip_first(low, high), unzip_second(low, high)};
 }
 
 // table[index % kLanes], where that is one instruction.

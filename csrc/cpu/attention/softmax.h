@@ -1,32 +1,39 @@
 // The steps of an online softmax. A weight is exp(logit - shift), where a row's shift is one of its logits
-// and at most kSlack below the largest. Logits stay in natural units, because finfo.min times log2(e) would
-// overflow. A shift starts at kLowest, not -inf, so that a row which is hidden so far never computes
-// -inf - -inf.
+// and at most log(kLargestTileSum) below the largest. Logits stay in natural units, because finfo.min times
+// log2(e) would overflow. A shift starts at kLowest, not -inf, so that a row which is hidden so far never
+// computes -inf - -inf.
 #pragma once
 
 #include "exp.h"
-#include "tile.h"
+#include "logits.h"
 
 namespace sizegen::attention::SIZEGEN_ISA {
 
 // Following every new largest logit would rescale the sums in most tiles.
 constexpr float kSlack = 3;
+// What a row's weights in one tile may add up to, where its largest logit is not sought.
+constexpr float kLargestTileSum = 2048;
 
 // Raises the rows' shifts as far as the tile's logits require, and calls shrink(lane, factor) for each vector
-// of rows whose earlier weights then change.
+// of rows whose earlier weights then change. Returns whether there was one.
 template <class Shrink>
-SIZEGEN_INLINE void raise_shifts(const Tile tile, const float* logits, float* shifts, Shrink shrink) {
+SIZEGEN_INLINE bool raise_shifts(const Tile tile, const float* logits, float* shifts, bool is_first,
+                                 Shrink shrink) {
   alignas(64) float largest[kTileRows];
   fold_keys(tile, splat(kLowest), largest,
             [=](Floats so_far, int cell) { return max(so_far, load(logits + cell)); });
+  bool rose = false;
   for (int lane = 0; lane < tile.width; lane += kLanes) {
     const Floats before = load(shifts + lane);
     const Ints rises = load(largest + lane) - before > kSlack;
     if (!any(rises)) continue;
     const Floats after = rises ? load(largest + lane) : before;
     store(shifts + lane, after);
-    if (tile.key > 0) shrink(lane, exp(before - after));
+    if (is_first) continue;
+    shrink(lane, exp(before - after));
+    rose = true;
   }
+  return rose;
 }
 
 // Calls visit(run, key, weights) down one vector of rows, with factor * exp(logit - shift) for a run of keys.
@@ -60,6 +67,51 @@ SIZEGEN_INLINE Floats weigh(const Tile tile, int lane, float* cells, Floats shif
                     sum += part;
                   });
   return sum;
+}
+
+// Calls visit(key, lane, weights) with exp(logit - shift) for kRunVectors vectors of rows, straight from the
+// registers of the product. Returns false, having done nothing, if the tile's logits cannot be made that way.
+template <class Visit>
+SIZEGEN_INLINE bool for_each_fresh_weight(Logits& logits, const Tile tile, const float* shifts, Visit visit) {
+  Multiple addend;
+  const ProductTerm* const product = logits.as_product(tile, addend);
+  if (!product) return false;
+  const Exponential exponentiate;
+  SIZEGEN_UNROLL
+  for (int lane = 0; lane < kTileRows; lane += kRunVectors * kLanes) {
+    product->for_each_run(tile, lane, addend,
+                          [&](int key, Floats(&x)[kRunVectors]) __attribute__((always_inline)) {
+                            SIZEGEN_UNROLL
+                            for (int i = 0; i < kRunVectors; ++i) x[i] -= load(shifts + lane + i * kLanes);
+                            exponentiate(x);
+                            visit(key, lane, x);
+                          });
+  }
+  return true;
+}
+
+// Fills `cells` with weights and `sums` with each row's sum, on the guess that no shift must rise, which
+// spares storing the logits and seeking their largest. Returns whether the sums bear that out. Calls
+// meanwhile(cell) for each vector.
+template <class Meanwhile>
+__attribute__((noinline)) bool weigh_by_guess(Logits& logits, const Tile tile, float* cells,
+                                              const float* shifts, float* sums, Meanwhile meanwhile) {
+  Floats parts[kTileRows / kLanes] = {};
+  bool holds = for_each_fresh_weight(
+      logits, tile, shifts, [&](int key, int lane, const Floats* weights) __attribute__((always_inline)) {
+        SIZEGEN_UNROLL
+        for (int i = 0; i < kRunVectors; ++i) {
+          meanwhile(key * kTileRows + lane + i * kLanes);
+          store(cells + key * kTileRows + lane + i * kLanes, weights[i]);
+          parts[lane / kLanes + i] += weights[i];
+        }
+      });
+  SIZEGEN_UNROLL
+  for (int part = 0; part < kTileRows / kLanes; ++part) {
+    holds &= !any(~(parts[part] <= kLargestTileSum));
+    store(sums + part * kLanes, parts[part]);
+  }
+  return holds;
 }
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

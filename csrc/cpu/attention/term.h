@@ -15,6 +15,8 @@ class Term {
   virtual void begin_rows(const Tile&) {}
   // The padding lanes may get any value.
   virtual void add(const Tile& tile, float* logits) = 0;
+  // A term that gives its values here may be spared the call of `add`: the product then adds them for free.
+  virtual Multiple as_multiple(const Tile&) { return {}; }
   // Accumulates whichever gradients are wanted from those of the logits, which are 0 in the padding.
   virtual void differentiate(const Tile& tile, const float* logit_gradients) = 0;
   virtual void end_rows(const Tile&) {}
@@ -28,6 +30,7 @@ struct TermContext {
   const Block& block;
   Arena& scratch;
   Deferred& deferred;
+  Memo& memo;
   float* spare;  // a tile that all terms share, so its contents last for one call only
 
   // This head's row of a weight or table.
@@ -44,6 +47,31 @@ struct TermContext {
   Matrix pairs(const Matrix& panel) const {
     return pick_columns(own_rows(panel, block), block.column, block.keys, block.key_ids);
   }
+};
+
+// Tiles of values that no head changes, such as distances. Where several heads take a block in turn, the
+// first fills them and the others find them. A term that has these sets `TermKind::sharing`.
+class SharedTiles {
+ public:
+  explicit SharedTiles(const TermContext& context, Index count = 1) : filled_(context.block.turn > 0) {
+    const Block& block = context.block;
+    if (block.turns == 1) {
+      cells_ = context.scratch.floats(count * kTileCells);
+      return;
+    }
+    key_stride_ = count * kTileRows;
+    row_stride_ = count * round_up(block.keys, kTileKeys);
+    cells_ = context.memo.floats(round_up(block.rows, kTileRows) * row_stride_);
+  }
+
+  bool are_filled() const { return filled_; }
+  // The first of the `count` that stand for this tile. The others follow it.
+  float* at(const Tile& tile) const { return cells_ + tile.row * row_stride_ + tile.key * key_stride_; }
+
+ private:
+  const bool filled_;
+  float* cells_;
+  Index row_stride_ = 0, key_stride_ = 0;
 };
 
 inline Matrix tile_of(const Matrix& pairs, const Tile& tile) {

@@ -17,6 +17,12 @@ struct Tile {
   int keys;
 };
 
+// A factor times a tile's cells; or nothing, where those are null.
+struct Multiple {
+  const float* cells = nullptr;
+  float factor = 1;
+};
+
 // Visits the tiles of `count` rows. Their keys are not set.
 template <class Visit>
 SIZEGEN_INLINE void for_each_row_tile(Index count, Visit visit) {

@@ -67,7 +67,7 @@ class RowUpstream {
   };
 
   Cells begin_tile(const Tile& tile, float* logits, bool through_logits) const {
-    if (through_logits) multiply_features(tile, values_, lanes_, features_, gradients_, Result::kOverwrite);
+    if (through_logits) multiply_features(tile, values_, lanes_, features_, gradients_);
     return {logits, gradients_};
   }
 

@@ -97,6 +97,24 @@ void Arena::reset() {
   if (kShareChunks) chunks.emplace_back(total);
 }
 
+struct Memo::State {
+  std::vector<Chunk> buffers;
+  std::size_t used = 0;
+};
+
+Memo::Memo() : state_(new State) {}
+Memo::~Memo() { delete state_; }
+
+float* Memo::floats(Index count) {
+  auto& [buffers, used] = *state_;
+  const Index size = count * sizeof(float);
+  if (used == buffers.size()) buffers.emplace_back(size);
+  if (kShareChunks ? buffers[used].size() < size : buffers[used].size() != size) buffers[used] = Chunk(size);
+  return reinterpret_cast<float*>(buffers[used++].data());
+}
+
+void Memo::rewind() { state_->used = 0; }
+
 struct Deferred::State {
   Arena arena;
   std::vector<Addend> addends;

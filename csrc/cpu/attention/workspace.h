@@ -45,9 +45,25 @@ class Deferred {
   State* state_;
 };
 
+// Memory that outlasts a block. After `rewind`, the same requests get the same buffers with their contents.
+class Memo {
+ public:
+  Memo();
+  Memo(const Memo&) = delete;
+  ~Memo();
+
+  float* floats(Index count);
+  void rewind();
+
+ private:
+  struct State;
+  State* state_;
+};
+
 struct Workspace {
   Arena& scratch;  // lasts for one block
   Deferred& deferred;
+  Memo& memo;
 };
 
 }  // namespace sizegen::attention

@@ -48,26 +48,34 @@ class DistanceTerm final : public Term {
         weight_(*context.read_parameters(inputs.operand("weight").values)),
         weight_sums_(context.parameter_sums(inputs.operand("weight").gradient)),
         rows_sum_to_zero_(!context.problem.lse_upstream.data),
-        distances_(weight_sums_ || points_.want_gradients() ? context.scratch.floats(kTileCells) : nullptr) {}
+        distances_(context),
+        pulls_(context.spare) {}
 
   void begin_rows(const Tile& tile) override { points_.begin_rows(tile); }
 
   void add(const Tile& tile, float* logits) override {
-    points_.for_each_distance(
-        tile, [logits, weight = splat(weight_), kept = distances_](int cell, Floats distance) {
-          store(logits + cell, fma(weight, distance, load(logits + cell)));
-          if (kept) store(kept + cell, distance);
+    for_each_vector(
+        tile, [logits, distances = as_multiple(tile).cells, weight = splat(weight_)](int, int, int cell) {
+          store(logits + cell, fma(weight, load(distances + cell), load(logits + cell)));
         });
   }
 
+  Multiple as_multiple(const Tile& tile) override {
+    float* const distances = distances_.at(tile);
+    if (!distances_.are_filled())
+      points_.for_each_distance(tile, [=](int cell, Floats distance) { store(distances + cell, distance); });
+    return {distances, weight_};
+  }
+
   void differentiate(const Tile& tile, const float* logit_gradients) override {
-    if (weight_sums_) add_distance_sums(tile, logit_gradients, distances_, weight_sums_);
+    const float* const distances = distances_.at(tile);
+    if (weight_sums_) add_distance_sums(tile, logit_gradients, distances, weight_sums_);
     if (weight_sums_ && !rows_sum_to_zero_) weight_sums_[kGradient] = 0;
     if (!points_.want_gradients()) return;
-    for_each_vector(tile, [logit_gradients, weight = weight_, cells = distances_](int, int, int cell) {
-      store(cells + cell, Points::pull(load(logit_gradients + cell) * weight, load(cells + cell)));
+    for_each_vector(tile, [=, weight = weight_, pulls = pulls_](int, int, int cell) {
+      store(pulls + cell, Points::pull(load(logit_gradients + cell) * weight, load(distances + cell)));
     });
-    points_.differentiate(tile, distances_);
+    points_.differentiate(tile, pulls_);
   }
 
   void end_rows(const Tile& tile) override { points_.end_rows(tile); }
@@ -77,11 +85,14 @@ class DistanceTerm final : public Term {
   const float weight_;
   double* const weight_sums_;
   const bool rows_sum_to_zero_;
-  float* const distances_;  // of the current tile, kept only for a gradient
+  const SharedTiles distances_;
+  float* const pulls_;
 };
+
+Sharing sharing(const TermInputs& inputs) { return {1, Points::square_cost(inputs) + Points::kRootCost}; }
 
 }  // namespace
 
-extern const TermKind distance_term{make_term<DistanceTerm>, kDistanceSums, centred};
+extern const TermKind distance_term{make_term<DistanceTerm>, sharing, kDistanceSums, centred};
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -11,7 +11,7 @@ class LowRankTerm final : public ProductTerm {
  public:
   LowRankTerm(const TermContext& context, const TermInputs& inputs)
       : ProductTerm(context, factor(inputs.operand("left")), factor(inputs.operand("right")),
-                    context.block.head, 1, Result::kAdd) {}
+                    context.block.head, 1) {}
 };
 
 }  // namespace

@@ -47,20 +47,24 @@ def best_chunk(best_time, query, key, *rest):
     )
 
 
-def compiled_flex(points, weight):
-    """FlexAttention, which has no backward pass on a CPU."""
+def distance_score(points, weight):
     x, y, z = (axis.clone() for axis in points.T)
 
     def add_distance(score, batch, head, i, j):
         return score + weight[head] * ((x[i] - x[j]) ** 2 + (y[i] - y[j]) ** 2 + (z[i] - z[j]) ** 2).sqrt()
 
+    return add_distance
+
+
+def compiled_flex(score_mod, tokens):
+    """FlexAttention, which has no backward pass on a CPU."""
     # Without a mask of blocks, here all of them full, each thread would allocate all the logits.
-    count = -(-len(points) // FLEX_BLOCK)
+    count = -(-tokens // FLEX_BLOCK)
     every = torch.arange(count, dtype=torch.int32).repeat(1, 1, count, 1)
     counts = torch.full((1, 1, count), count, dtype=torch.int32)
     mask = BlockMask.from_kv_blocks(
-        counts * 0, every, counts, every.clone(), BLOCK_SIZE=FLEX_BLOCK, seq_lengths=(len(points),) * 2
+        counts * 0, every, counts, every.clone(), BLOCK_SIZE=FLEX_BLOCK, seq_lengths=(tokens, tokens)
     )
     torch.compiler.reset()  # after eight shapes it would stop compiling
     compiled = torch.compile(flex_attention, dynamic=False)
-    return functools.partial(compiled, score_mod=add_distance, block_mask=mask)
+    return functools.partial(compiled, score_mod=score_mod, block_mask=mask)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cpu_peers import best_chunk, chunked_sdpa, compiled_flex
+from cpu_peers import best_chunk, chunked_sdpa, compiled_flex, distance_score
 from cpu_problems import assert_agree, assert_first_rows_match_float64, inputs, ours, step
 
 import sizegen
@@ -32,7 +32,7 @@ def peers(best_time):
         assert_agree(step(ours, query, *rest), answer)
         times = {f"SDPA in chunks of {chunk}": best_time(chunked)}
         if not training:
-            flex = functools.partial(compiled_flex(*rest[2:]), query, *rest[:2])
+            flex = functools.partial(compiled_flex(distance_score(*rest[2:]), TOKENS), query, *rest[:2])
             assert_agree([flex()], answer)
             times["FlexAttention"] = best_time(flex, rounds=1)
         return times

@@ -7,7 +7,7 @@ import functools
 
 import pytest
 import torch
-from cpu_peers import best_chunk, chunked_sdpa, compiled_flex, stored_sdpa
+from cpu_peers import best_chunk, chunked_sdpa, compiled_flex, distance_score, stored_sdpa
 from cpu_problems import CHECKED_ROWS, assert_agree, assert_first_rows_match_float64, inputs, ours, step
 from local_problems import assert_rows_match_float64, features, local, row_in_float64, sphere
 from memory import megabytes_added
@@ -42,7 +42,7 @@ def pooled(method, tensors, best_time):
     if method == "sizegen":
         return functools.partial(ours, pool="mean")
     if method == "FlexAttention":
-        flex = compiled_flex(*tensors[3:])
+        flex = compiled_flex(distance_score(*tensors[3:]), len(tensors[3]))
         flex(*tensors[:3])
         return lambda query, key, value, *_: flex(query, key, value).mean(-2)
     if method == "SDPA in row chunks":

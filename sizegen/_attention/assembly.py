@@ -17,6 +17,10 @@ _EFFECTS = {
     **dict.fromkeys(["to_column", "to_table", "to_score"], "gradients"),
 }
 _OF_KEYS = ("key", "query_less_key", "key_less_query")  # as cheap to make again as to read from a tile
+# About how many vector instructions an operation takes, where that is more than 2.
+_COSTS = {"sqrt": 24, "div": 20, "floor_divide": 60, "exp": 14, "log": 20, "look_up": 10}
+_COSTS |= dict.fromkeys(["sin", "cos", "erf"], 50)
+_MOST_SHARED_TILES = 8
 
 
 class _Register(NamedTuple):
@@ -27,7 +31,7 @@ class _Register(NamedTuple):
 
 class Code(NamedTuple):
     instructions: np.ndarray
-    sizes: dict[str, int]  # where each section ends, and the lines of all registers
+    sizes: dict[str, int]  # where each section ends, the lines of all registers, and what the heads share
     constants: list[Step]
 
     def constants_for(self, numbers: Mapping[str, Any]) -> np.ndarray:
@@ -39,34 +43,66 @@ class Code(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def assembled(listing: Listing, operands: tuple[str, ...]) -> Code:
+def assembled(listing: Listing, operands: tuple[str, ...], by_head: frozenset[str] | None) -> Code:
+    """`by_head` names the operands that differ between heads. It is None if there is one head."""
     steps = [_native_step(step, listing) for step in listing.steps]
     by_pair: list[bool] = []
     for step in steps:
         varies = step.operation in (*_OF_KEYS, *_EFFECTS, "score", "gradient")
         by_pair.append(varies or any(by_pair[place] for place in step.inputs))
 
-    def section(roots: range, given: set[int]) -> list[int]:
-        needed = {place for place in roots if steps[place].operation in _EFFECTS}
+    def with_sources(roots: set[int], given: set[int]) -> list[int]:
+        needed = set(roots)
         for place in reversed(range(len(steps))):
             if place in needed:
                 needed.update(x for x in steps[place].inputs if by_pair[x] and x not in given)
         return sorted(needed)
 
-    forward = section(range(listing.forward), set())
-    shared = {place for place in forward if steps[place].operation not in _OF_KEYS}
-    backward = section(range(listing.forward, len(steps)), shared)
-    kept = shared.intersection(x for place in backward for x in steps[place].inputs)
+    def section(places: range, given: set[int]) -> list[int]:
+        return with_sources({place for place in places if steps[place].operation in _EFFECTS}, given)
+
+    def lasting(places: list[int]) -> set[int]:
+        return {place for place in places if steps[place].operation not in _OF_KEYS}
+
+    shared = set() if by_head is None else _worth_sharing(steps, by_pair, by_head)
+    common = with_sources(shared, set())
+    forward = section(range(listing.forward), shared)
+    backward = section(range(listing.forward, len(steps)), shared | lasting(forward))
+    kept = lasting(forward).intersection(x for place in backward for x in steps[place].inputs)
+
+    stores = dict.fromkeys(kept, "tile") | dict.fromkeys(shared, "shared")
 
     writer = _Writer(steps, operands)
     for place in range(len(steps)):
         if not by_pair[place]:
             writer.write(place, writer.new("line", steps[place]))
     sizes = {"rows": len(writer.rows)}
-    for name, places in (("forward", forward), ("backward", backward)):
-        writer.write_section(places, kept)
+    for name, places in (("shared", common), ("forward", forward), ("backward", backward)):
+        writer.write_section(places, stores)
         sizes[name] = len(writer.rows)
-    return Code(np.array(writer.rows, np.int32), sizes | {"lines": writer.lines}, writer.constants)
+    sizes |= {
+        "lines": writer.lines,
+        "shared_tiles": writer.shared_tiles,
+        "shared_cost": sum(_COSTS.get(steps[place].operation, 2) for place in common),
+    }
+    return Code(np.array(writer.rows, np.int32), sizes, writer.constants)
+
+
+def _worth_sharing(steps: list[Step], by_pair: list[bool], by_head: frozenset[str]) -> set[int]:
+    """The last values of pairs that are the same for all heads."""
+    differs: list[bool] = []
+    for step in steps:
+        operand = step.detail if step.operation == "look_up" else None
+        operand = step.detail[1] if step.operation in (*_OF_KEYS, "query", "head") else operand
+        own = step.operation in (*_EFFECTS, "score", "gradient") or operand in by_head
+        differs.append(own or any(differs[place] for place in step.inputs))
+    last = {
+        place
+        for step, step_differs in zip(steps, differs, strict=True)
+        for place in step.inputs
+        if step_differs and by_pair[place] and not differs[place] and steps[place].operation not in _OF_KEYS
+    }
+    return last if sum(_width(steps[place]) for place in last) <= _MOST_SHARED_TILES else set()
 
 
 def _native_step(step: Step, listing: Listing) -> Step:
@@ -86,6 +122,7 @@ class _Writer:
         self.rows: list[list[int]] = []
         self.constants: list[Step] = []
         self.lines = 2  # an input that an operation lacks reads these
+        self.shared_tiles = 0
         self.registers: dict[int, _Register] = {}
         self.free: dict[int, list[_Register]] = defaultdict(list)  # strips, by the width of their values
 
@@ -93,22 +130,26 @@ class _Writer:
         width = _width(step)
         if store == "strip" and self.free[width]:
             return self.free[width].pop()
+        if store == "shared":
+            self.shared_tiles += width
+            return _Register(store, (self.shared_tiles - width) * _MODULE.TILE_KEYS, width)
         register = _Register(store, self.lines, width if store == "tile" else 0)
         self.lines += width * {"line": 1, "strip": _MODULE.STRIP_KEYS, "tile": _MODULE.TILE_KEYS}[store]
         return register
 
-    def write_section(self, places: list[int], kept: set[int]) -> None:
+    def write_section(self, places: list[int], stores: dict[int, str]) -> None:
+        """`stores` says where the values go that a later section reads."""
         last_use = {source: place for place in places for source in self.steps[place].inputs}
         for place in places:
             step = self.steps[place]
             if step.operation in ("score", "gradient"):
                 self.registers[place] = _Register("logits" if step.operation == "score" else "gradients")
-                if place in kept:  # the logits will take its place
+                if place in stores:  # the logits will take its place
                     self.write(place, self.new("tile", step), Step("cast", "float32", (place,), None))
             elif step.operation in _EFFECTS:
                 self.write(place, _Register(_EFFECTS[step.operation]))
             else:
-                self.write(place, self.new("tile" if place in kept else "strip", step))
+                self.write(place, self.new(stores.get(place, "strip"), step))
             for source in set(step.inputs):
                 if last_use[source] == place and self.registers[source].store == "strip":
                     self.free[_width(self.steps[source])].append(self.registers[source])

@@ -61,9 +61,17 @@ def _view(tensor: Tensor | None) -> np.ndarray | None:
     return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
-def _as_formula(term: Term, operands: list[Any], trained: frozenset[str] | None) -> dict[str, Any]:
+def _as_formula(
+    term: Term, operands: list[Any], trained: frozenset[str] | None, heads: int
+) -> dict[str, Any]:
     program = narrowed(term.program(), term.operands | term.numbers)
-    code = assembled(listing_of(program, term.kind._changes_score, trained), tuple(term.operands))
+    by_head = frozenset(
+        name
+        for name, tensor in term.operands.items()
+        if tensor.shape[0 if term.kind._roles[name].per == "head" else 1] > 1
+    )
+    listing = listing_of(program, term.kind._changes_score, trained)
+    code = assembled(listing, tuple(term.operands), by_head if heads > 1 else None)
     own = [
         ("code", code.instructions, None, False),
         ("constants", code.constants_for(term.numbers), None, False),
@@ -85,7 +93,7 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
         ]
         if (kernel := term.kind._cpu_kernel(term)) is None:
             trained = frozenset(name for name in roles if (index, name) in into) if into else None
-            terms.append(_as_formula(term, operands, trained))
+            terms.append(_as_formula(term, operands, trained, call.query.shape[1]))
         else:
             terms.append({"name": kernel, "operands": operands, "numbers": term.numbers})
     plan = call.plan("queries", _MODULE.TILE_ROWS, torch.int64, aligned)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sizegen import _native
+import sizegen
+from sizegen import _native, rpe
 from sizegen._attention import cpu
 from sizegen._attention.call import Call, Softmax
 from sizegen._bias import KINDS, Dense, Term
@@ -186,6 +187,51 @@ def test_logits_that_keep_rising(rise_per_tile, pooled):
     """A row's shift follows its largest logit only in large steps."""
     ramp = (torch.arange(-600, 0) * rise_per_tile / 64).repeat(1, 16, 1, 1)
     check(make_call(260, 600, Dense.term(ramp), heads=16), lambda ramp: ramp, pooled)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("jump", [2, 7, 9, 100, 1e7, 1e30, -1e7, -1e30])
+def test_a_late_key_that_stands_out(jump, pooled):
+    """After a calm tile, the kernel guesses that the next needs no new shift."""
+    call = make_call(256, 320, heads=16)
+    call.query[..., 0], call.key[..., 0], call.key[:, :, 200, 0] = 1, 0, jump / call.scale
+    result = torch.zeros(1, 16, 8) if pooled else forward(call).output
+    if pooled:
+        cpu.forward(call, None, result)
+    exact = (call.scale * call.query.double() @ call.key.double().mT).softmax(-1) @ call.value.double()
+    expected = exact.sum(2) if pooled else exact
+    assert (result - expected).abs().max() <= 2e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "rows", "keys", "causal"),
+    [(32, 3, 70, 90, False), (32, 11, 65, 65, True), (1, 2, 1100, 8300, False), (8, 4, 600, 600, True)],
+)
+def test_heads_that_share_tiles_give_what_each_gives_alone(batch, heads, rows, keys, causal):
+    """With enough blocks, heads take each in turn, and only the first computes its distances."""
+    query, key, value = (torch.randn(batch, heads, n, 4) for n in (rows, keys, keys))
+    points, key_points, weight = torch.rand(batch, rows, 3), torch.rand(batch, keys, 3), -torch.rand(heads)
+    leaves = [x.requires_grad_() for x in (query, key, value, points, key_points, weight)]
+    upstream = torch.randn_like(query)
+
+    def gaussian(own):
+        return lambda score, b, h, i, j: (
+            score + own[h] * (-(points[b, i] - key_points[b, j]).square().sum()).exp()
+        )
+
+    for options in (
+        lambda own: {"bias": rpe.Distance(points, own, key_points=key_points)},
+        lambda own: {"bias": rpe.Within(points, 1.1, key_points=key_points), "score_mod": gaussian(own)},
+        lambda own: {"bias": rpe.Within(points, 1.8, key_points=key_points, smooth=True)},
+    ):
+        together = sizegen.attention(query, key, value, is_causal=causal, **options(weight))
+        parts = zip(*(x.split(1, 1) for x in (query, key, value)), weight.split(1), strict=True)
+        alone = torch.cat([sizegen.attention(*own, is_causal=causal, **options(w)) for *own, w in parts], 1)
+        results = (
+            [x, *torch.autograd.grad(x, leaves, upstream, materialize_grads=True)] for x in (together, alone)
+        )
+        for result, expected in zip(*results, strict=True):
+            assert (result - expected).abs().max() <= 2e-5 * expected.abs().max()
 
 
 @pytest.mark.parametrize("pooled", [False, True])

@@ -46,17 +46,18 @@ void differentiate_softmax(const Tile tile, const float* logits, const RowFactor
 template <class Cells>
 __attribute__((noinline)) bool differentiate_fresh_softmax(Logits& logits, const Tile tile,
                                                            const RowFactors& factors, const Cells cells) {
-  return for_each_fresh_weight(logits, tile, factors.shift,
-                               [&](int key, int first, const Floats* weights) __attribute__((always_inline)) {
-                                 SIZEGEN_UNROLL
-                                 for (int i = 0; i < kRunVectors; ++i) {
-                                   const int lane = first + i * kLanes, cell = key * kTileRows + lane;
-                                   const Floats weight = weights[i] * load(factors.scale + lane);
-                                   store(cells.gradients + cell, weight * (cells.along_value(key, cell) -
-                                                                           load(factors.projection + lane)));
-                                   cells.take_weight(key, cell, weight);
-                                 }
-                               });
+  return for_each_fresh_weight<Range::kClamped>(
+      logits, tile, factors.shift,
+      [&](int key, int first, const Floats* weights) __attribute__((always_inline)) {
+        SIZEGEN_UNROLL
+        for (int i = 0; i < kRunVectors; ++i) {
+          const int lane = first + i * kLanes, cell = key * kTileRows + lane;
+          const Floats weight = weights[i] * load(factors.scale + lane);
+          store(cells.gradients + cell,
+                weight * (cells.along_value(key, cell) - load(factors.projection + lane)));
+          cells.take_weight(key, cell, weight);
+        }
+      });
 }
 
 template <class Upstream>

@@ -13,7 +13,8 @@
   X(add_to_logits) X(set_logits) X(hide) X(to_query) X(to_key) X(to_head) X(to_table) X(to_score)
 #define SIZEGEN_FOR_EACH_TYPE(X) X(int32) X(int64) X(float32) X(float64)
 // A line holds a value for each row; a strip, one for each pair of a few keys; and a tile outlives the strips.
-#define SIZEGEN_FOR_EACH_STORE(X) X(line) X(strip) X(tile) X(logits) X(gradients)
+// A shared tile outlives the head, too.
+#define SIZEGEN_FOR_EACH_STORE(X) X(line) X(strip) X(tile) X(shared) X(logits) X(gradients)
 // clang-format on
 
 namespace sizegen::attention {
@@ -29,7 +30,7 @@ constexpr int kStripKeys = 8;
 
 struct Register {
   Store store;
-  std::int32_t offset, lines_per_key;  // in lines of kTileRows floats. Only a tile moves on with the keys.
+  std::int32_t offset, lines_per_key;  // in lines of kTileRows floats. Only tiles move on with the keys.
 };
 
 struct Instruction {

@@ -160,14 +160,18 @@ SIZEGEN_INLINE Floats quick_sqrt(Floats x) {
 #endif
 }
 
-// These two are x - floor(x), which is 0 for an infinity, and factor * 2^floor(x).
+// x * 2^n, for a whole n, where `rounded` is n + kPowerRounder. With 16 lanes n may be any size;
+// with fewer, from -127 to 127.
+constexpr float kPowerRounder =
+    0x1.8p23f + 127;  // a sum with this is whole, and ends in the exponent field of 2^n
+SIZEGEN_INLINE Floats times_power_of_two(Floats x, [[maybe_unused]] Floats n,
+                                         [[maybe_unused]] Floats rounded) {
 #if SIZEGEN_LANES == 16
-#define SIZEGEN_SCALES_BY_POWERS
-SIZEGEN_INLINE Floats above_floor(Floats x) {
-  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-}
-SIZEGEN_INLINE Floats times_power_of_two(Floats factor, Floats x) { return _mm512_scalef_ps(factor, x); }
+  return _mm512_scalef_ps(x, n);
+#else
+  return x * Floats(Words(rounded) << 23);
 #endif
+}
 
 SIZEGEN_INLINE Four sum_groups_of_four(Floats x) {
   Four groups[kLanes / 4];

@@ -71,7 +71,7 @@ SIZEGEN_INLINE Floats weigh(const Tile tile, int lane, float* cells, Floats shif
 
 // Calls visit(key, lane, weights) with exp(logit - shift) for kRunVectors vectors of rows, straight from the
 // registers of the product. Returns false, having done nothing, if the tile's logits cannot be made that way.
-template <class Visit>
+template <Range kRange, class Visit>
 SIZEGEN_INLINE bool for_each_fresh_weight(Logits& logits, const Tile tile, const float* shifts, Visit visit) {
   Multiple addend;
   const ProductTerm* const product = logits.as_product(tile, addend);
@@ -83,7 +83,7 @@ SIZEGEN_INLINE bool for_each_fresh_weight(Logits& logits, const Tile tile, const
                           [&](int key, Floats(&x)[kRunVectors]) __attribute__((always_inline)) {
                             SIZEGEN_UNROLL
                             for (int i = 0; i < kRunVectors; ++i) x[i] -= load(shifts + lane + i * kLanes);
-                            exponentiate(x);
+                            exponentiate.operator()<kRange>(x);
                             visit(key, lane, x);
                           });
   }
@@ -97,7 +97,7 @@ template <class Meanwhile>
 __attribute__((noinline)) bool weigh_by_guess(Logits& logits, const Tile tile, float* cells,
                                               const float* shifts, float* sums, Meanwhile meanwhile) {
   Floats parts[kTileRows / kLanes] = {};
-  bool holds = for_each_fresh_weight(
+  bool holds = for_each_fresh_weight<Range::kUnclamped>(
       logits, tile, shifts, [&](int key, int lane, const Floats* weights) __attribute__((always_inline)) {
         SIZEGEN_UNROLL
         for (int i = 0; i < kRunVectors; ++i) {
@@ -108,7 +108,7 @@ __attribute__((noinline)) bool weigh_by_guess(Logits& logits, const Tile tile, f
       });
   SIZEGEN_UNROLL
   for (int part = 0; part < kTileRows / kLanes; ++part) {
-    holds &= !any(~(parts[part] <= kLargestTileSum));
+    holds &= !any(~(abs(parts[part]) <= kLargestTileSum));
     store(sums + part * kLanes, parts[part]);
   }
   return holds;

@@ -55,7 +55,7 @@ class SharedTiles {
  public:
   explicit SharedTiles(const TermContext& context, Index count = 1) : filled_(context.block.turn > 0) {
     const Block& block = context.block;
-    if (block.turns == 1) {
+    if (block.turns == 1 || count == 0) {
       cells_ = context.scratch.floats(count * kTileCells);
       return;
     }

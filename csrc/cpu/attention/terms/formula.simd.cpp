@@ -1,7 +1,8 @@
 // Any traced formula. It interprets the code of instruction.h, strip by strip, so it needs no compiler.
 //
-// The code has three sections, which end at the numbers `rows`, `forward` and `backward`: what depends on no
-// key, what gives the logits, and what gives the gradients. The formula's own operands come first.
+// The code has four sections, which end at the numbers `rows`, `shared`, `forward` and `backward`: what
+// depends on no key, what depends on no head, what gives the logits, and what gives the gradients. The
+// formula's own operands come first.
 
 #include "cpu/attention/strips.h"
 #include "cpu/attention/table.h"
@@ -71,9 +72,11 @@ class FormulaTerm final : public Term {
         code_(reinterpret_cast<const Instruction*>(inputs.operand("code").values.data)),
         constants_(reinterpret_cast<const std::int64_t*>(inputs.operand("constants").values.data)),
         rows_end_(static_cast<int>(inputs.number("rows"))),
+        shared_end_(static_cast<int>(inputs.number("shared"))),
         forward_end_(static_cast<int>(inputs.number("forward"))),
         backward_end_(static_cast<int>(inputs.number("backward"))),
         registers_(context.scratch.zeros(static_cast<Index>(inputs.number("lines")) * kTileRows)),
+        shared_(context, static_cast<Index>(inputs.number("shared_tiles"))),
         states_(static_cast<State*>(context.scratch.bytes(backward_end_ * sizeof(State)))) {
     for (int place = 0; place < backward_end_; ++place)
       prepare(code_[place], inputs.operands[code_[place].operand], states_[place] = State{});
@@ -87,7 +90,7 @@ class FormulaTerm final : public Term {
 
   void add(const Tile& tile, float* logits) override {
     logits_ = logits;
-    run(rows_end_, forward_end_, tile);
+    run(shared_.are_filled() ? shared_end_ : rows_end_, forward_end_, tile);
   }
 
   void differentiate(const Tile& tile, const float* logit_gradients) override {
@@ -167,7 +170,10 @@ class FormulaTerm final : public Term {
       const Tile part{tile.row, tile.rows, tile.width, tile.key + key,
                       static_cast<int>(smaller(kStripKeys, tile.keys - key))};
       // By store: where this strip begins.
-      float* const starts[] = {registers_, registers_, registers_,
+      float* const starts[] = {registers_,
+                               registers_,
+                               registers_,
+                               shared_.at(tile),
                                logits_ ? logits_ + key * kTileRows : nullptr,
                                gradients_ ? gradients_ + key * kTileRows : nullptr};
       const auto address = [&](Register own) {
@@ -298,14 +304,19 @@ class FormulaTerm final : public Term {
   const TermContext& context_;
   const Instruction* const code_;
   const std::int64_t* const constants_;  // the bits of an int64 or of a double
-  const int rows_end_, forward_end_, backward_end_;
+  const int rows_end_, shared_end_, forward_end_, backward_end_;
   float* const registers_;
+  const SharedTiles shared_;
   State* const states_;
   float *logits_ = nullptr, *gradients_ = nullptr;
 };
 
+Sharing sharing(const TermInputs& inputs) {
+  return {static_cast<int>(inputs.number("shared_tiles")), static_cast<int>(inputs.number("shared_cost"))};
+}
+
 }  // namespace
 
-extern const TermKind formula_term{make_term<FormulaTerm>};
+extern const TermKind formula_term{make_term<FormulaTerm>, sharing};
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

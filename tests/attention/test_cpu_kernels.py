@@ -104,7 +104,10 @@ def test_dense_layouts(layout, dtype):
 def test_hops_with_few_distances_in_a_tile(distinct):
     hops = torch.arange(KEYS) // 64 + torch.randint(distinct, (ROWS, KEYS))
     term = term_of(
-        "hops", table=torch.randn(2, 20), hops=laid_out(hops.byte(), "rows-contiguous")[None, None]
+        "hops",
+        {"listed": False},
+        table=torch.randn(2, 20),
+        hops=laid_out(hops.byte(), "rows-contiguous")[None, None],
     )
     check(make_call(ROWS, KEYS, term), lambda table: table[:, hops])
 
@@ -115,7 +118,12 @@ def test_hops_with_few_distances_in_a_tile(distinct):
 )
 def test_hops_layouts_and_table_sizes(layout, dtype, entries):
     hops = torch.randint(entries, (ROWS, KEYS))
-    term = term_of("hops", table=torch.randn(2, entries), hops=laid_out(hops.to(dtype), layout)[None, None])
+    term = term_of(
+        "hops",
+        {"listed": False},
+        table=torch.randn(2, entries),
+        hops=laid_out(hops.to(dtype), layout)[None, None],
+    )
     check(make_call(ROWS, KEYS, term), lambda table: table[:, hops])
 
 
@@ -222,6 +230,9 @@ def test_heads_that_share_tiles_give_what_each_gives_alone(batch, heads, rows, k
     for options in (
         lambda own: {"bias": rpe.Distance(points, own, key_points=key_points)},
         lambda own: {"bias": rpe.Within(points, 1.1, key_points=key_points), "score_mod": gaussian(own)},
+        lambda own: {
+            "bias": rpe.Radial(points, own[:, None] * torch.arange(5).cos(), 1, key_points=key_points)
+        },
         lambda own: {"bias": rpe.Within(points, 1.8, key_points=key_points, smooth=True)},
     ):
         together = sizegen.attention(query, key, value, is_causal=causal, **options(weight))

@@ -88,9 +88,7 @@ class RadialTerm final : public Term {
       : points_(context, inputs),
         table_(Table::of(context, inputs, Piece::kTaps)),
         sums_(context, table_.gradient, table_.pieces),
-        pieces_(context.scratch.floats(kTileCells)),
-        shares_(context.scratch.floats(kTileCells)),
-        distances_(points_.want_gradients() ? context.scratch.floats(kTileCells) : nullptr),
+        tiles_(context, points_.want_gradients() ? 3 : 2),
         pulls_(context.spare) {
     if (!inputs.operand("start").values.data) return;
     starts_ = block_rows(inputs.operand("start").values, context.block);
@@ -104,7 +102,9 @@ class RadialTerm final : public Term {
   }
 
   void add(const Tile& tile, float* logits) override {
-    locate(tile);
+    pieces_ = tiles_.at(tile), shares_ = pieces_ + kTileCells;
+    if (points_.want_gradients()) distances_ = shares_ + kTileCells;
+    if (!tiles_.are_filled()) locate(tile);
     for_each_piece(tile, [=](int cell, const auto& knots, Floats share) {
       accumulate(logits + cell, Piece::value(knots, share));
     });
@@ -163,8 +163,10 @@ class RadialTerm final : public Term {
   Points points_;
   const Table table_;
   const TapSums<Piece::kTaps> sums_;
+  const SharedTiles tiles_;
   // Of the current tile: the piece of each distance, and the share of the way through it.
-  float *const pieces_, *const shares_, *const distances_, *const pulls_;
+  float *pieces_ = nullptr, *shares_ = nullptr, *distances_ = nullptr;
+  float* const pulls_;
   // With types, a pair's pieces start at the key's number less the query's. These floats hold int32 bits.
   Matrix starts_{};
   float* key_starts_ = nullptr;
@@ -176,8 +178,13 @@ void* make_radial(const void* context, const TermInputs& inputs) {
   return (cubic ? make_term<RadialTerm<Cubic>> : make_term<RadialTerm<Linear>>)(context, inputs);
 }
 
+Sharing sharing(const TermInputs& inputs) {
+  constexpr int kLocatingCost = 8;
+  return {2, Points::square_cost(inputs) + Points::kRootCost + kLocatingCost};
+}
+
 }  // namespace
 
-extern const TermKind radial_term{make_radial};
+extern const TermKind radial_term{make_radial, sharing};
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

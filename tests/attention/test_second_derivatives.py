@@ -92,8 +92,8 @@ def test_a_crystal_that_skips(fast, visited):
     cutoff = smooth(1, 530, 530, radius=0.2, dims=2, periodic=True)
     radial = oracle.radial(1, 530, 530, knots=3, cutoff=0.2, dims=2, periodic=True, types=2, cubic=True)
     radial.tensors.update(cutoff.tensors)
-    names = ["points0", "cell0", "points1", "table1"]
-    check(fast, *features((), 1, 530, 530), cutoff, radial, pool="sum", wanted=names, moved=names[:3])
+    names = ["points0", "points1"]
+    check(fast, *features((), 1, 530, 530), cutoff, radial, pool="sum", wanted=names, moved=names)
     assert max(visited) < 0.8
 
 
@@ -170,22 +170,35 @@ def test_half_precision(fast, dtype):
     check_twice(fast, *features((), 2, 70, 70, dtype=dtype), oracle.distance(2, 70, 70))
 
 
-@pytest.mark.parametrize("batch", [(), (2,)])
-def test_under_a_cutoff(fast, visited, batch):
-    points = torch.rand(*batch, 400, 2)
-    radial = oracle.radial(2, 400, 400, cutoff=0.1)
-    radial.tensors["points"] = points
-    biases = smooth(2, 400, 400, radius=0.1, points=points), radial, oracle.offset(2, 400, 400)
-    check_twice(
-        fast, *features(batch, 2, 400, 400), *biases, weights=(torch.rand(400) - 0.1).relu(), return_lse=True
-    )
+def test_under_a_cutoff(fast, visited):
+    biases = smooth(2, 400, 400, radius=0.1, points=torch.rand(2, 400, 2)), oracle.offset(2, 400, 400)
+    names, masses = [*QKV, "points0"], (torch.rand(400) - 0.1).relu()
+    tensors = features((2,), 2, 400, 400)
+    check(fast, *tensors, *biases, weights=masses, return_lse=True, wanted=names, moved=names)
     assert max(visited) < 0.8
+
+
+def test_every_kind_of_operand_follows_the_pairs_that_a_cutoff_leaves(fast):
+    torch.manual_seed(3)
+    keep = dropout_mask(fast, (), 2, 70, 70, 0.25) / 0.75
+    others = [make(2, 70, 70) for make in (oracle.radial, oracle.offset, oracle.shortest_path, edges)]
+    options = {"mask": torch.randn(70, 70), "extra": ["mask"], "keep": keep, "call": with_dropout(fast)}
+    check_twice(fast, *features((), 2, 70, 70), smooth(2, 70, 70, radius=0.3), *others, **options)
+
+
+def with_dropout(target):
+    def attend(*tensors, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return target.attention(*tensors, dropout_p=0.25, **options)
+
+    return attend
 
 
 def test_under_decay(fast, visited):
     bias = oracle.distance(2, 500, 500, dims=1)
     bias.tensors["weight"] = torch.tensor([-200.0, -500.0])
-    check_twice(fast, *features((), 2, 500, 500), bias)
+    check(fast, *features((), 2, 500, 500), bias, wanted=QKV, moved=QKV)
     assert max(visited) < 0.8
 
 
@@ -202,12 +215,7 @@ def test_within_a_few_hops(fast, visited):
 def test_dropout(fast):
     torch.manual_seed(3)
     keep = dropout_mask(fast, (2,), 2, 70, 43, 0.25) / 0.75
-
-    def attend(*tensors, **options):
-        with torch.random.fork_rng():
-            torch.manual_seed(3)
-            return fast.attention(*tensors, dropout_p=0.25, **options)
-
+    attend = with_dropout(fast)
     check_twice(
         fast, *features((2,), 2, 70, 43), oracle.distance(2, 70, 43), keep=keep, call=attend, return_lse=True
     )

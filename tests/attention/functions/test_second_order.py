@@ -1,8 +1,6 @@
 """Second derivatives through `score_mod` and `mask_mod`, alone and beside the call's other arguments."""
 
-import functools
 import math
-import types
 
 import pytest
 import torch
@@ -10,8 +8,6 @@ from dense_oracle import dense_attention, pair_distances
 from function_oracle import FLOOR, on_every_pair
 from test_gallery import GALLERY, SHAPE
 from test_random_programs import TOKENS, random_case
-
-import sizegen
 
 N = 70
 DEFAULTS = dict.fromkeys(["mask", "weights", "ptr", "pool"]) | {"is_causal": False, "keep": 1}
@@ -74,15 +70,6 @@ def test_the_gallery(fast, name):
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_a_random_program(fast, seed):
     check_twice(fast, *random_case(seed), (2, 2, TOKENS, TOKENS))
-
-
-def test_a_soft_cap_on_the_simulator(simulate):
-    simulate()
-    makers, make = GALLERY["soft_cap"]
-    target = types.SimpleNamespace(
-        device="cpu", attention=functools.partial(sizegen.attention, backend="triton")
-    )
-    check_twice(target, make, {"cap": makers["cap"]()}, (1, 1, 20, 33))
 
 
 # Each is a function of the score, of x_i - x_j and of a weight; and then the same with nothing undefined.

@@ -110,6 +110,7 @@ class Search {
   void prefetch_neighbours(const Edges& edges, Node node, Index most, const Bits* sets) const {
     const Index first = edges.starts[node], count = degree(edges, node) < most ? degree(edges, node) : most;
     for (Index edge = first; edge < first + count; ++edge) __builtin_prefetch(sets + (edges.nodes[edge] - begin_));
+    asm volatile("");  // or GCC may drop the call, as having no effect
   }
 
   // Takes in the nodes that sources reach at one distance. It keeps its own copies of the search's fields,

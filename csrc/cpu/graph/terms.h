@@ -1,5 +1,5 @@
 // The terms of a walk's next step: one for each edge of each entry. Safe to include in *.simd.cpp files, since
-// the function is static.
+// the functions are static.
 //
 // They come in flat batches, so that the loops that consume them have no branch that follows a node's degree.
 #pragma once
@@ -18,10 +18,8 @@ struct Entries {
 constexpr Index kMostBatched = 256;
 constexpr int kIntoL2 = 2;  // the locality of a prefetch
 
-// Calls consume(columns, values, size) for batches of up to kMostBatched terms, and returns how many terms there
-// are. The values are set only if kWithValues.
 template <bool kWithValues, class Value, class Consume>
-static inline Index for_each_batch(const SegmentEdges& segment, const Entries row, Consume consume) {
+static Index for_each_long_batch(const SegmentEdges& segment, const Entries row, Consume consume) {
   // Edges are copied in runs of one length, past the node's last, so that most nodes take no uncertain branch.
   constexpr Index kRun = 24, kAhead = 16;
   const Node begin = segment.begin;
@@ -32,16 +30,17 @@ static inline Index for_each_batch(const SegmentEdges& segment, const Entries ro
   alignas(64) Node columns[kMostBatched];
   alignas(64) Value values[kMostBatched];
   Index size = 0, terms = 0;
-  for (Index i = -kAhead; i < row.size; ++i) {
-    if (i + 2 * kAhead < row.size) __builtin_prefetch(starts + row.columns[i + 2 * kAhead]);
-    if (i + kAhead < row.size) {
-      const Index first = starts[row.columns[i + kAhead]];
-      for (Index offset = 0; offset <= kRun; offset += kRun / 2) {
-        __builtin_prefetch(nodes + first + offset, 0, kIntoL2);
-        if (weighted) __builtin_prefetch(probability + first + offset, 0, kIntoL2);
-      }
+  const auto prefetch_edges = [&](Index entry) __attribute__((always_inline)) {
+    const Index first = starts[row.columns[entry]];
+    for (Index offset = 0; offset <= kRun; offset += kRun / 2) {
+      __builtin_prefetch(nodes + first + offset, 0, kIntoL2);
+      if (weighted) __builtin_prefetch(probability + first + offset, 0, kIntoL2);
     }
-    if (i < 0) continue;
+  };
+  for (Index i = 1; i < kAhead && i < row.size; ++i) prefetch_edges(i);
+  for (Index i = 0; i < row.size; ++i) {
+    if (i + 2 * kAhead < row.size) __builtin_prefetch(starts + row.columns[i + 2 * kAhead]);
+    if (i + kAhead < row.size) prefetch_edges(i + kAhead);
     const Index first = starts[row.columns[i]], end = starts[row.columns[i] + 1];
     terms += end - first;
     Value mass = kWithValues ? row.values[i] : 0;
@@ -63,6 +62,29 @@ static inline Index for_each_batch(const SegmentEdges& segment, const Entries ro
     }
   }
   consume(columns, values, size);
+  return terms;
+}
+
+// Calls consume(columns, values, size) for batches of up to kMostBatched terms, and returns how many terms there
+// are. The values are set only if kWithValues.
+template <bool kWithValues, class Value, class Consume>
+__attribute__((always_inline)) static inline Index for_each_batch(const SegmentEdges& segment, const Entries row,
+                                                                  Consume consume) {
+  // Gathering would double the time of a short row, as on a path, so its terms come one by one.
+  constexpr Index kShortRow = 4;
+  if (row.size > kShortRow) return for_each_long_batch<kWithValues, Value>(segment, row, consume);
+  const Index* const starts = segment.out.starts + segment.begin;
+  Index terms = 0;
+  for (Index i = 0; i < row.size; ++i) {
+    const Index first = starts[row.columns[i]], end = starts[row.columns[i] + 1];
+    terms += end - first;
+    const Value mass = kWithValues ? row.values[i] : 0;
+    for (Index edge = first; edge < end; ++edge) {
+      const Node column = segment.out.nodes[edge] - segment.begin;
+      Value value = segment.weighted ? mass * segment.out.probability[edge] : mass / (end - first);
+      consume(&column, &value, 1);
+    }
+  }
   return terms;
 }
 

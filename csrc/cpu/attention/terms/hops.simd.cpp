@@ -19,7 +19,7 @@ struct ByteIndices {
   Index stride;
 
   // One key at a time: a burst would stall.
-  SIZEGEN_INLINE void prefetch_next(int key) const { __builtin_prefetch(next_tile + key * stride); }
+  SIZEGEN_INLINE void prefetch_next(int key) const { prefetch_line(next_tile + key * stride); }
   Ints operator()(int key, int lane) const { return Ints(load_uint8(data + key * stride + lane)); }
 
   Range range(const Tile& tile) const {

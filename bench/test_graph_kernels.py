@@ -189,7 +189,7 @@ def test_panel_of_500_small_graphs(panel, argument, measured, report):
 
 @pytest.mark.parametrize(("panel", "argument"), [(hop_panel, 16), (walk_panel, (3,))], ids=["hops", "walks"])
 def test_all_panels_on_the_cpu(panel, argument, measured, report):
-    graph, rows = random_graph(N, 16), 2560  # as attention cuts them
+    graph, rows = random_graph(N, 16), 2048  # as attention cuts them
     last, seconds, _ = measured(lambda: all_panels(panel, graph, rows, argument), 2)
     report("seconds", seconds)
     check_last_rows(last, to_matrix(graph), N, argument)

@@ -8,7 +8,8 @@ import numpy as np
 from sizegen._attention.call import Call
 
 _TILE_ROWS = 64  # a smaller block would leave a kernel's tile partly empty
-_BFS_ROWS = 512  # sources that one bit-parallel search serves
+# One bit-parallel search serves 512 sources, and an odd number of searches would leave threads waiting.
+_ROUND_ROWS = (1024, 512)
 
 # The budgets are read at each use, and by type of device: a GPU needs more rows at once to be kept busy.
 BYTES = {"cpu": 256 * 2**20, "gpu": 512 * 2**20}  # of one block's panels or scratch
@@ -50,7 +51,8 @@ def row_blocks(
                 range(start + 1, start + rows + 1), budget, key=functools.partial(cost, start)
             )
         if rows < end - start:
-            rows = max(_TILE_ROWS, rows - rows % (_BFS_ROWS if rows > _BFS_ROWS else _TILE_ROWS))
+            unit = next((unit for unit in _ROUND_ROWS if unit <= rows), _TILE_ROWS)
+            rows = max(_TILE_ROWS, rows - rows % unit)
         blocks.append((start, min(end, start + rows)))
         start += rows
     return blocks

@@ -6,74 +6,85 @@ import subprocess
 import sys
 import time
 
-import pytest
 import torch
 import torch.distributed as dist
 from memory import megabytes_added
 
 import sizegen
 
-TOKENS, HEADS, HEAD_SIZE, ROUNDS = 32_768, 2, 32, 3
+TOKENS, HEADS, HEAD_SIZE, ROUNDS = 32_768, 1, 32, 3
+PASSES = ("forward", "training")
 
 
-def on_each_rank(passes, store, rank):
+def on_each_rank(store, rank):
     """Rank 0 prints the figures."""
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
     torch.manual_seed(0)
-    trains = passes == "training"
-    features = torch.randn(3, HEADS, TOKENS, HEAD_SIZE)
+    query, key, value = torch.randn(3, HEADS, TOKENS, HEAD_SIZE)
     # Too weak to decay, so that every pair is computed.
-    points, slope = torch.rand(TOKENS, 3), torch.full((HEADS,), -1.0, requires_grad=trains)
-    results = {}
+    points, slope = torch.rand(TOKENS, 3), torch.full((HEADS,), -1.0, requires_grad=True)
+    own, bias = slice(rank * TOKENS // 2, (rank + 1) * TOKENS // 2), sizegen.rpe.Distance(points, slope)
+    runs = {
+        "one process": (sizegen.attention, (query, key, value), bias) if rank == 0 else None,
+        "two processes": (sizegen.distributed.attention, (query[:, own], key[:, own], value[:, own]), bias),
+        # Each holds all keys and sends nothing. No sharing can beat this on the machine.
+        "two unconnected": (
+            sizegen.attention,
+            (query[:, own], key, value),
+            sizegen.rpe.Distance(points[own], slope, key_points=points),
+        ),
+    }
+    results, figures = {}, {}
 
-    def step(name, attend, own):
-        output = attend(*own.detach().requires_grad_(trains), bias=sizegen.rpe.Distance(points, slope))
-        results[name] = output.detach()
-        if trains:
-            slope.grad = None
-            output.square().sum().backward()
-            results[f"gradient, {name}"] = slope.grad
+    def note(what, figure):
+        figures[what] = min(figure, figures.get(what, figure))
 
-    def measured(run):
+    def step(name, run):
         dist.barrier()
         start = time.perf_counter()
-        megabytes = megabytes_added(run)
+        if run is not None:
+            attend, features, bias = run
+            output = attend(*[x.detach().requires_grad_() for x in features], bias=bias)
         dist.barrier()
-        return time.perf_counter() - start, megabytes
+        note(f"seconds, forward, {name}", time.perf_counter() - start)
+        if run is not None:
+            slope.grad = None
+            output.square().sum().backward()
+            results[name] = output.detach(), slope.grad
+        dist.barrier()
+        note(f"seconds, training, {name}", time.perf_counter() - start)
 
-    runs = {
-        "one process": lambda: rank == 0 and step("one", sizegen.attention, features),
-        "two processes": lambda: step("two", sizegen.distributed.attention, features.chunk(2, 2)[rank]),
-    }
-    rounds = [{name: measured(run) for name, run in runs.items()} for _ in range(ROUNDS)]
-    tiny = features[:, :, :2]
-    fixed = min(
-        measured(lambda: [sizegen.distributed.attention(*tiny) for _ in range(100)])[0] for _ in range(3)
-    )
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            note(f"MB added, {name}", megabytes_added(lambda name=name, run=run: step(name, run)))
+    for _ in range(100):
+        start = time.perf_counter()
+        sizegen.distributed.attention(query[:, :2], key[:, :2], value[:, :2])
+        note("milliseconds a forward call on four tokens", 1000 * (time.perf_counter() - start))
     if rank == 0:
-        torch.testing.assert_close(results["two"], results["one"][:, : TOKENS // 2])
-        if trains:
-            torch.testing.assert_close(results["gradient, two"], results["gradient, one"], rtol=1e-4, atol=0)
-        figures = {f"seconds, {name}": min(own[name][0] for own in rounds) for name in runs}
-        figures |= {f"MB added, {name}": rounds[-1][name][1] for name in runs}
-        print(json.dumps(figures | {"milliseconds a forward call on four tokens": 10 * fixed}))
+        (rows, gradient), (all_rows, expected) = results["two processes"], results["one process"]
+        torch.testing.assert_close(rows, all_rows[:, own])
+        torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=0)
+        print(json.dumps(figures))
     dist.destroy_process_group()
 
 
-def figures_of_two_ranks(passes, store):
+def figures_of_two_ranks(store):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, __file__, passes, store.as_uri()]
+    command = [sys.executable, __file__, store.as_uri()]
     with subprocess.Popen([*command, "1"], env=environment):
         return json.loads(subprocess.check_output([*command, "0"], env=environment).splitlines()[-1])
 
 
-@pytest.mark.parametrize("passes", ["forward", "training"])
-def test_two_processes(benchmark, report, tmp_path, passes):
-    figures = benchmark.pedantic(figures_of_two_ranks, (passes, tmp_path / "store"))
+def test_two_processes(benchmark, report, tmp_path):
+    figures = benchmark.pedantic(figures_of_two_ranks, (tmp_path / "store",))
     for what, value in figures.items():
         report(what, value)
-    report("speed-up", figures["seconds, one process"] / figures["seconds, two processes"], at_least=1.7)
+    for passes in PASSES:
+        one = figures[f"seconds, {passes}, one process"]
+        report(f"speed-up, {passes}", one / figures[f"seconds, {passes}, two processes"], at_least=1.7)
+        report(f"speed-up, {passes}, unconnected", one / figures[f"seconds, {passes}, two unconnected"])
 
 
 if __name__ == "__main__":
-    on_each_rank(*sys.argv[1:3], int(sys.argv[3]))
+    on_each_rank(sys.argv[1], int(sys.argv[2]))

@@ -1,8 +1,10 @@
-"""Models of transformers on sizegen beside "sdpa": one layer of each, with random weights, in float32."""
+"""Models of transformers on sizegen beside "sdpa": one random layer of each, with 4 heads of 64, in float32."""
 
 import copy
+import functools
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,15 +15,20 @@ import sizegen
 
 ROOT = Path(__file__).resolve().parents[1]
 LONGEST = 8192
-SMALL = {"vocab_size": 1000, "hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 1}
-GROUPED = SMALL | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "pad_token_id": 0}
-GPT2 = {"vocab_size": 1000, "n_layer": 1, "n_positions": 2 * LONGEST, "bos_token_id": 0, "eos_token_id": None}
+SMALL = {"vocab_size": 1000, "hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+WIDE = SMALL | {"intermediate_size": 1024}
+GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 64, "pad_token_id": 0}
+GPT2 = SMALL | {"n_positions": 2 * LONGEST, "bos_token_id": 0, "eos_token_id": None}
 # The kind of model, its sizes, and whether the first eighth of the text is padding.
 MODELS = {
     "gpt2": ("gpt2", GPT2, False),
     "gpt2-padded": ("gpt2", GPT2, True),
-    "minilm-padded": ("bert", SMALL | {"num_attention_heads": 12, "max_position_embeddings": LONGEST}, True),
-    "t5-encoder": ("t5", {"vocab_size": 1000, "num_layers": 1}, False),
+    "bert-padded": ("bert", WIDE | {"max_position_embeddings": LONGEST}, True),
+    "t5-encoder": (
+        "t5",
+        {"vocab_size": 1000, "d_model": 256, "d_ff": 1024, "num_heads": 4, "num_layers": 1},
+        False,
+    ),
     "mistral-window": ("mistral", GROUPED | {"sliding_window": 256}, False),
 }
 
@@ -49,19 +56,22 @@ def twins(monkeypatch):
 
 def compare(benchmark, report, steps, rounds):
     """`steps` has a function for each implementation. They take turns, as the machine's speed drifts."""
-    figures, results = {name: [] for name in steps}, {}
+    seconds, megabytes, results = defaultdict(list), defaultdict(list), {}
+
+    def timed(name, step):
+        start = time.perf_counter()
+        results[name] = step()
+        seconds[name].append(time.perf_counter() - start)
 
     def run():
         for name, step in steps.items():
-            start = time.perf_counter()
-            megabytes = megabytes_added(lambda name=name, step=step: results.update({name: step()}))
-            figures[name].append((time.perf_counter() - start, megabytes))
+            megabytes[name].append(megabytes_added(functools.partial(timed, name, step)))
 
     benchmark.pedantic(run, rounds=rounds)
     assert (results["sizegen"] - results["sdpa"]).norm() <= 1e-4 * results["sdpa"].norm()
-    for name, own in figures.items():
-        report(f"seconds, {name}", min(seconds for seconds, _ in own))
-        report(f"MB added, {name}", min(megabytes for _, megabytes in own))
+    for name in steps:
+        report(f"seconds, {name}", min(seconds[name]))
+        report(f"MB added, {name}", min(megabytes[name]))
 
 
 def text(name, tokens):

@@ -73,6 +73,7 @@ def spoiled(name, value, rng):
     choices = {
         "k": STEPS,
         "steps": [(), *((1, k) for k in STEPS)],
+        "first_rows": [[], *([0, row] for row in INTEGERS)],
         "effort": [-1.0, 0.0, float("nan"), float("inf")],
         "pool": [(0, 2), *((_native.thread_pool()[0], count) for count in INTEGERS)],
         "instruction_set": ["", "avx", *_native.supported_instruction_sets()],
@@ -81,16 +82,17 @@ def spoiled(name, value, rng):
     return rng.choice(choices.get(name, INTEGERS))
 
 
-def job_arguments(rng):
+def job_arguments(rng, all_nodes):
     graph, segments = batch(rng.random() < 0.5)
     arrays = tuple(tensor.numpy() for tensor in graph._adjacency)
-    start = rng.randrange(graph.num_nodes)
+    start = 0 if all_nodes else rng.randrange(graph.num_nodes)
+    stop = graph.num_nodes if all_nodes else rng.randint(start + 1, graph.num_nodes)
     return {
         "out_edges": arrays[:3],
         "in_edges": arrays[3:6],
         "component": graph._adjacency.component.numpy(),
         "weighted": True,
-        "sources": np.arange(start, rng.randint(start + 1, graph.num_nodes), dtype=np.int32),
+        "sources": np.arange(start, stop, dtype=np.int32),
         "bounds": segments.numpy(),
         "pool": _native.thread_pool(),
         "instruction_set": rng.choice(_native.supported_instruction_sets()),
@@ -119,6 +121,8 @@ def method_arguments(job, rows):
             "entries": np.zeros(20 * rows, np.uint64),
         },
         "dense_walks": {"steps": (1, 2), "scaled": True, "out": np.zeros((2, width, rows), np.float32).mT},
+        "cluster_order": {},
+        "near_nodes": {"first_rows": [0, 64, 70, rows - 1], "reach": 2, "most_nodes": 1000},
     }
 
 
@@ -126,10 +130,10 @@ def method_arguments(job, rows):
 def test_native_methods(method):
     make_job, rng, accepted = _native.load("_graph_cpu").Job, random.Random(method), 0
     for _ in range(TRIALS):
-        shared = job_arguments(rng)
+        shared = job_arguments(rng, all_nodes=method in ("cluster_order", "near_nodes"))
         own = method_arguments(make_job(**shared), len(shared["sources"]))[method]
         getattr(make_job(**shared), method)(**own)
-        arguments = rng.choice([shared, own, own])
+        arguments = rng.choice([shared, own, own]) or shared
         name = rng.choice(list(arguments))
         arguments[name] = spoiled(name, arguments[name], rng)
         with contextlib.suppress(*REFUSALS):

@@ -56,6 +56,8 @@ def has_whole_tiles(call: Call, tilings: Tilings) -> bool:
     lengths = call.query.shape[2] | call.key.shape[2] | call.first_row  # every side is a power of two
     if call.segments is not None or call.plans is not None or lengths % tilings.longest_side():
         return False
+    if tilings != tilings.narrowed() and any(term.kind._name == "radial" for term in call.terms):
+        return False  # without the branch that hides a tile's end, ptxas spills this kernel's registers
     return all(
         _is_aligned(tensor, 3) or _is_aligned(tensor, 2)
         for term in call.terms

@@ -157,8 +157,13 @@ class Encoding(Bias):
         kind._validate(self)
         kind._check(self, layout)
         operands = kind._operands(self)
+        of_queries = None  # the keys often have the same tensor, and a view costs as much as many pairs
         for name, role in kind._roles.items():
             tensor = operands[name]
             role.check(kind.__name__, name, tensor, layout)
+            if role.per == "key" and of_queries and of_queries[0] is tensor and of_queries[1] == role.heads:
+                operands[name] = of_queries[2]
+                continue
             operands[name] = role.shaped(tensor, layout.batch)
+            of_queries = (tensor, role.heads, operands[name]) if role.per == "query" else of_queries
         return Term(kind, operands, kind._numbers(self))

@@ -59,17 +59,20 @@ class OfPoints(Encoding):
 
     def _validate(self) -> None:
         super()._validate()
-        self._validate_points()
+        self._validate_geometry()
 
     def _validate_points(self) -> None:
         for name, role in POINT_ROLES.items():
             require_tensor(name, getattr(self, name), role.shape, role.dims)
+        self._validate_geometry()
+
+    def _validate_geometry(self) -> None:
         validate_points(self.points, self.key_points)
         if self._option("cell") is not None:
             validate_cell(self._option("cell"), self.points)
 
     def _has_options(self) -> bool:
-        return any(self._option(name) is not None for name in self._options)
+        return bool(self._options) and any(self._option(name) is not None for name in self._options)
 
     def _term(self, layout: Layout) -> Term:
         plain = super()._term(layout)

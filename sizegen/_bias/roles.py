@@ -50,7 +50,8 @@ class Role(NamedTuple):
         """Raises unless the user's tensor fits the call."""
         if self.per == "whole":
             return
-        require_device(f"{owner}'s {name}", tensor, layout)
+        if tensor.device != layout.device:
+            require_device(f"{owner}'s {name}", tensor, layout)
         shape = tensor.shape
         if self.per == "head":
             if shape[0] != 1 and shape[0] != layout.heads:

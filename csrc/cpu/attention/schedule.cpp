@@ -9,8 +9,9 @@ namespace sizegen::attention {
 namespace {
 
 constexpr Index kEnoughBlocks = 64;
-// About 50 us of work, beside which handing a job out and committing it cost little.
-constexpr double kPairsPerJob = 1 << 15;
+// About 20 us of multiply-adds, beside which handing a job out and committing it cost little. The rest of a
+// pair's work counts as so many features.
+constexpr double kWorkPerJob = 1 << 20, kPairFeatures = 32;
 // What a block costs to set up, and the fewest rows that it pays for.
 constexpr Index kSetupPairs = 512;
 constexpr Index kFewestRows = 16;
@@ -52,7 +53,8 @@ Schedule::Schedule(const Problem& problem, const Cutting& cutting)
   double pairs = static_cast<double>(kSetupPairs * blocks());
   const double uses = static_cast<double>(first_blocks_.size() - 1) / (first_strips_.size() - 1);
   for (const Strip& strip : strips_) pairs += uses * std::max(strip.rows, kFewestRows) * strip.keys;
-  if (pairs > 0) blocks_per_job_ = std::max<Index>(1, kPairsPerJob * blocks() / (pairs * turns_));
+  const double work = pairs * turns_ * (problem.query.size[3] + problem.value.size[3] + kPairFeatures);
+  if (work > 0) blocks_per_job_ = std::max<Index>(1, kWorkPerJob * blocks() / work);
   if (turns_ > 1)
     blocks_per_job_ =
         std::max(blocks_per_job_, std::min(cutting.keys_per_job / shape_.keys, blocks() / kEnoughBlocks));

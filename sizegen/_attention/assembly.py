@@ -70,6 +70,8 @@ def assembled(listing: Listing, operands: tuple[str, ...], by_head: frozenset[st
     backward = section(range(listing.forward, len(steps)), shared | lasting(forward))
     kept = lasting(forward).intersection(x for place in backward for x in steps[place].inputs)
 
+    scaled = _scaled_value(steps, by_pair, listing.forward - 1)
+    kept |= set() if scaled is None else {scaled}
     stores = dict.fromkeys(kept, "tile") | dict.fromkeys(shared, "shared")
 
     writer = _Writer(steps, operands)
@@ -82,10 +84,22 @@ def assembled(listing: Listing, operands: tuple[str, ...], by_head: frozenset[st
         sizes[name] = len(writer.rows)
     sizes |= {
         "lines": writer.lines,
+        "scaled": -1 if scaled is None else steps[listing.forward - 1].inputs.index(scaled),
         "shared_tiles": writer.shared_tiles,
         "shared_cost": sum(_COSTS.get(steps[place].operation, 2) for place in common),
     }
     return Code(np.array(writer.rows, np.int32), sizes, writer.constants)
+
+
+def _scaled_value(steps: list[Step], by_pair: list[bool], last: int) -> int | None:
+    """The value of pairs, if the logits gain that times a number of the head."""
+    if steps[last].operation != "add_to_logits":
+        return None
+    for value, factor in (steps[last].inputs, steps[last].inputs[::-1]):
+        is_stored = by_pair[value] and steps[value].operation not in _OF_KEYS
+        if is_stored and steps[factor].operation in ("head", "number", "literal"):
+            return value
+    return None
 
 
 def _worth_sharing(steps: list[Step], by_pair: list[bool], by_head: frozenset[str]) -> set[int]:

@@ -88,7 +88,12 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
         roles = term.kind._roles
         aligned = aligned or not term.kind._in_any_order
         operands = [
-            (name, _view(tensor), _view(into.get((index, name))) if into else None, name in roles and roles[name].per == "head")
+            (
+                name,
+                _view(tensor),
+                _view(into.get((index, name))) if into else None,
+                name in roles and roles[name].per == "head",
+            )
             for name, tensor in term.in_float32().items()
         ]
         if (kernel := term.kind._cpu_kernel(term)) is None:

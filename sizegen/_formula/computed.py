@@ -13,6 +13,7 @@ from sizegen._formula.elementwise import ELEMENTWISE
 LEADING = 4  # batch, head, query and key
 NOTHING: frozenset[str] = frozenset()
 OF_PAIRS = frozenset("ij")
+_CONTAINERS = frozenset([list, tuple, dict])
 
 
 class Computed(NamedTuple):
@@ -29,6 +30,11 @@ class Computed(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    @property
+    def counts_up(self) -> bool:
+        """Whether it is b, h, i or j itself, over all of its range."""
+        return len(self.depends) == 1 and self.below == self.tensor.numel()
 
     def of_rank(self, rank: int) -> Tensor:
         missing = rank - len(self.shape)
@@ -68,18 +74,27 @@ def lifted(tensor: Tensor, device: torch.device) -> Computed:
 
 def replaced(arguments: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """In nested lists, tuples and dicts. It is several times faster than torch's own walk."""
-    if isinstance(arguments, kind):
-        return replace(arguments)
-    if type(arguments) in (list, tuple):
-        return type(arguments)([replaced(x, kind, replace) for x in arguments])
-    if type(arguments) is dict:
-        return {name: replaced(x, kind, replace) for name, x in arguments.items()}
-    return arguments
+    container = type(arguments)
+    if container is dict:
+        return arguments and {name: replaced(x, kind, replace) for name, x in arguments.items()}
+    if container is not tuple and container is not list:
+        return replace(arguments) if issubclass(container, kind) else arguments
+    entries = []
+    for x in arguments:
+        own = type(x)
+        entries.append(
+            replaced(x, kind, replace) if own in _CONTAINERS else replace(x) if issubclass(own, kind) else x
+        )
+    return container(entries)
 
 
 def found(arguments: Any, kind: Any) -> list[Any]:
-    matches: list[Any] = []
-    replaced(arguments, kind, matches.append)
+    matches = []
+    for x in arguments.values() if type(arguments) is dict else arguments:
+        if type(x) in _CONTAINERS:
+            matches += found(x, kind) if x else ()
+        elif issubclass(type(x), kind):
+            matches.append(x)
     return matches
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sizegen._formula.computed import LEADING, NOTHING, Computed, storable
+from sizegen._formula.computed import LEADING, NOTHING, Computed, storable, widened
 from sizegen._formula.symbols import MOST_SYMBOLS, Symbols, kernel_dtype
 from sizegen._formula.values import Unfusable, Value, where
 
@@ -51,6 +51,10 @@ class Reading(NamedTuple):
     def indexed(self, key: Sequence[Any]) -> "Reading":
         """With further indices, which needs those so far to be scalars."""
         first = len(self.indices)
+        if first + len(key) <= self.source.ndim and all(
+            isinstance(x, Computed) and x.below is not None for x in key
+        ):
+            return Reading(self.source, (*self.indices, *key))
         if Ellipsis in [entry for entry in key if not isinstance(entry, Index)]:
             at = next(place for place, entry in enumerate(key) if entry is Ellipsis)
             named = sum(entry is not None for entry in key) - 1
@@ -97,6 +101,10 @@ def value_in_range(index: Value, size: Value) -> tuple[Value, Value]:
 def gathered(reading: Reading, indices: Sequence[Computed]) -> Computed:
     """Given the reading's indices, all in range."""
     source, rank = reading.source, len(reading.index_shape)
+    if len(indices) == 1 and indices[0].counts_up:  # a view is much cheaper, most of all in the backward pass
+        index = indices[0]
+        source = source if len(source) == index.below else source[: index.below]
+        return Computed(widened(source.view(*index.tensor.shape, *source.shape[1:])), index.depends)
     if source.requires_grad and source.numel() < math.prod(
         np.broadcast_shapes(*[x.tensor.shape[:LEADING] for x in indices])
     ):

@@ -9,8 +9,8 @@ namespace sizegen::attention::SIZEGEN_ISA {
 // result may then be infinite or NaN where it should be 0, and NaN or -inf where it should be inf.
 enum class Range { kClamped, kUnclamped };
 
-// factor * e^x for x < 88, within a few ulp. It gives exactly `factor` at 0, exactly 0 below -88, and NaN for
-// NaN. The factor is free, since it goes into the polynomial.
+// factor * e^x for x < 88, or with 16 lanes up to 10^6, within a few ulp. It gives exactly `factor` at 0,
+// exactly 0 below -88, and NaN for NaN. The factor is free, since it goes into the polynomial.
 class Exponential {
  public:
   SIZEGEN_INLINE explicit Exponential(Floats factor = splat(1)) {

@@ -75,8 +75,9 @@ SIZEGEN_INLINE Floats nearest_integer(Floats x) {
   return abs(x) < 0x1p23f ? (x + rounder) - rounder : x;
 }
 
-// `exp` covers the softmax's range, and two halves cover the rest.
+// With fewer than 16 lanes, `exp` covers only the softmax's range, and two halves cover the rest.
 SIZEGEN_INLINE Floats exp_of_any(Floats x) {
+  if (kLanes == 16) return exp(min(splat(100), x));
   const Ints large = x > 64;
   return exp(large ? min(splat(100), x) - 32 : x) * (large ? splat(7.8962960e13f) : splat(1));
 }

@@ -75,6 +75,7 @@ class FormulaTerm final : public Term {
         shared_end_(static_cast<int>(inputs.number("shared"))),
         forward_end_(static_cast<int>(inputs.number("forward"))),
         backward_end_(static_cast<int>(inputs.number("backward"))),
+        scaled_(static_cast<int>(inputs.number("scaled"))),
         registers_(context.scratch.zeros(static_cast<Index>(inputs.number("lines")) * kTileRows)),
         shared_(context, static_cast<Index>(inputs.number("shared_tiles"))),
         states_(static_cast<State*>(context.scratch.bytes(backward_end_ * sizeof(State)))) {
@@ -91,6 +92,16 @@ class FormulaTerm final : public Term {
   void add(const Tile& tile, float* logits) override {
     logits_ = logits;
     run(shared_.are_filled() ? shared_end_ : rows_end_, forward_end_, tile);
+  }
+
+  // The last instruction adds its input number `scaled`, a whole tile, times the other, which is one number.
+  Multiple as_multiple(const Tile& tile) override {
+    if (scaled_ < 0) return {};
+    run(shared_.are_filled() ? shared_end_ : rows_end_, forward_end_ - 1, tile);
+    const Register* const inputs = code_[forward_end_ - 1].inputs;
+    const float* const start = inputs[scaled_].store == Store::shared ? shared_.at(tile) : registers_;
+    return {start + Index{inputs[scaled_].offset} * kTileRows,
+            registers_[Index{inputs[1 - scaled_].offset} * kTileRows]};
   }
 
   void differentiate(const Tile& tile, const float* logit_gradients) override {
@@ -304,7 +315,7 @@ class FormulaTerm final : public Term {
   const TermContext& context_;
   const Instruction* const code_;
   const std::int64_t* const constants_;  // the bits of an int64 or of a double
-  const int rows_end_, shared_end_, forward_end_, backward_end_;
+  const int rows_end_, shared_end_, forward_end_, backward_end_, scaled_;
   float* const registers_;
   const SharedTiles shared_;
   State* const states_;

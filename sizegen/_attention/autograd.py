@@ -43,7 +43,7 @@ def attend(call: Call, backend: str) -> Tensor:
     """The call's result, which is float32 if it is pooled, has `lse` or trains a term; differentiable."""
     if torch.compiler.is_compiling():
         output, _, result = op.attend(*Arguments.of(call, backend))
-    elif _is_plain(call.tensors()):
+    elif is_plain(call.tensors()):
         state, result = passes.forward(backends.load(backend), call)
         return cast(Softmax, state).output if result is None else result
     else:
@@ -57,7 +57,7 @@ def gradients(call: Call, backend: str, upstream: Tensor, wanted: list[bool]) ->
     return _eager_backward(upstream, absent, absent, wanted, *Arguments.of(call, backend))
 
 
-def _is_plain(tensors: Sequence[Tensor]) -> bool:
+def is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing differentiates, transforms or watches the call."""
     return not (_records_gradients(tensors) or _have_tangents(tensors) or is_observed(tensors))
 

@@ -1,6 +1,7 @@
 """The C++ back end: hands NumPy views of a call's tensors, by name, to csrc/cpu/attention."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,33 @@ def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> N
         **{f"{name}_gradient": into.get(name) for name in FEATURES},
     }
     _MODULE.backward(_described(call, arrays, into), _native.instruction_set(), _native.thread_pool())
+
+
+def repeater(call: Call, shape: tuple[int, ...]) -> Callable[..., Tensor]:
+    """The forward pass of a float32 call with one term, for other features and operands of the same sizes."""
+    described = _described(call, {}, {}) | {"arrays": None}
+    term = described.pop("terms")[0]
+    forms = [(name, view.shape, per_head) for name, view, _, per_head in term.pop("operands")]
+    statistics = (2, *call.query.shape[:3])
+
+    def repeat(query: Tensor, key: Tensor, value: Tensor, *operands: Tensor) -> Tensor:
+        output = query.new_empty(shape)
+        arrays = {
+            "query": query.numpy(),
+            "key": key.numpy(),
+            "value": value.numpy(),
+            "output": output.numpy(),
+        }
+        arrays["statistics"] = np.empty(statistics, np.float32)
+        own = [
+            (name, x.numpy().reshape(sizes), None, per_head)
+            for x, (name, sizes, per_head) in zip(operands, forms, strict=True)
+        ]
+        told = described | {"arrays": arrays, "terms": [term | {"operands": own}]}
+        _MODULE.forward(told, _native.instruction_set(), _native.thread_pool())
+        return output
+
+    return repeat
 
 
 def logit_unit(call: Call) -> float:

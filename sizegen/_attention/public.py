@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sizegen._attention import arguments, handover
+from sizegen._attention import arguments, handover, repeats
 from sizegen._attention.arguments import Request
 from sizegen._attention.prepared import prepare
 from sizegen._bias import Bias
@@ -76,9 +76,15 @@ def attention(
 
 
 def _answer(request: Request) -> Any:
+    known = repeats.signature(request)
+    if known is not None and (output := repeats.repeated(*known)) is not None:
+        return output
     request, has_heads = arguments.normalised(request)
     if handover.suits(request):
         output = handover.attend(request)
         return output if has_heads else output.squeeze(-3)
     prepared = prepare(request, has_heads)
-    return prepared.result(prepared.attend())
+    output = prepared.result(prepared.attend())
+    if known is not None:
+        repeats.remember(*known, prepared, output)
+    return output

@@ -9,7 +9,7 @@ import torch
 
 import sizegen
 from sizegen import _native
-from sizegen._attention import blocks, skipping
+from sizegen._attention import blocks, repeats, skipping
 from sizegen._attention.skipping import limits
 from sizegen.rpe import _random_walk, _shortest_path
 
@@ -114,6 +114,11 @@ def poisoned_buffers(monkeypatch):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_calls():
+    repeats._known.clear()
 
 
 @pytest.fixture

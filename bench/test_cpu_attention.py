@@ -9,6 +9,7 @@ import pytest
 import torch
 from cpu_peers import best_chunk, chunked_sdpa, compiled_flex, distance_score
 from cpu_problems import assert_agree, assert_first_rows_match_float64, inputs, ours, step
+from local_problems import features
 
 import sizegen
 from sizegen import rpe
@@ -78,25 +79,28 @@ def test_peak_beside_torch_matmul(timed, report, peak):
     report("share of the peak", 2 * 2048**3 / timed(lambda: left @ right) / peak, at_most=1)
 
 
-@pytest.mark.parametrize("size", [8, 16, 64, 128])
+@pytest.mark.parametrize("size", [16, 64, 128])
 @pytest.mark.parametrize(
-    ("kernel", "pool", "products"),
-    [("forward", None, 2), ("forward", "mean", 1), ("backward", None, 5), ("backward", "mean", 3)],
+    ("passes", "pool", "products"),
+    [("forward", None, 2), ("training", None, 7), ("forward", "mean", 1), ("training", "mean", 5)],
 )
-def test_share_of_peak(timed, report, peak, kernel, pool, products, size):
-    """Only the matrix products count as work."""
-    *features, points, weight = tensors = inputs(TOKENS, size, kernel == "backward")
-    rows, output = ours(*tensors).detach(), ours(*tensors, pool=pool)
-    assert_first_rows_match_float64(rows, *features, rpe.Distance(points, weight))
-    torch.testing.assert_close(output, rows.mean(-2) if pool else rows)
-    if kernel == "forward":
-        seconds = timed(lambda: ours(*tensors, pool=pool))
-    else:
-        seconds = timed(
-            lambda: torch.autograd.grad(output, [*features, weight], output, retain_graph=True), 3
-        )
-    target = 0.7 if (kernel, pool, size) == ("forward", None, 64) else None
-    report("share of the peak", 2 * products * size * TOKENS**2 / seconds / peak, at_least=target)
+def test_share_of_peak(timed, report, peak, passes, pool, products, size):
+    """Eight heads of 8,192 points. Only the matrix products count as work."""
+    heads, tokens = 8, 8192
+    own = features(tokens, heads, size, training=passes == "training")
+    points, weight = (
+        torch.rand(tokens, 3),
+        (-torch.linspace(1, 2, heads)).requires_grad_(passes == "training"),
+    )
+    with torch.no_grad():
+        rows = ours(*own, points, weight)
+        assert_first_rows_match_float64(rows, *own, rpe.Distance(points, weight))
+    run = functools.partial(step, ours, *own, points, weight, pool=pool)
+    if pool:
+        torch.testing.assert_close(run()[0], rows.mean(-2))
+    seconds = timed(run, max(2, 600 // (products * size)))
+    target = None if pool else {16: 0.55, 64: 0.72}.get(size)
+    report("share of the peak", 2 * products * size * heads * tokens**2 / seconds / peak, at_least=target)
 
 
 @pytest.mark.parametrize("size", [16, 64])
@@ -112,7 +116,7 @@ def test_pooling_speeds_up_training(time_over, report, size):
 )
 @pytest.mark.parametrize("passes", ["forward", "training"])
 def test_cost_beside_distance(time_over, report, variant, target, passes):
-    *features, points, weight = tensors = inputs(TOKENS, 16, passes == "training")
+    *qkv, points, weight = tensors = inputs(TOKENS, 16, passes == "training")
     name, _, knots = variant.partition("-")
     table = torch.randn(1, int(knots or 257), requires_grad=passes == "training")
     parameter, make_bias = {
@@ -127,9 +131,9 @@ def test_cost_beside_distance(time_over, report, variant, target, passes):
             query, key, value, is_causal=causal, bias=make_bias(parameter), backend="cpu"
         )
 
-    output = attend(*features, parameter).detach()
-    assert_first_rows_match_float64(output, *features, make_bias(parameter.detach()), is_causal=causal)
-    ratio = time_over(lambda: step(attend, *features, parameter), lambda: step(ours, *tensors))
+    output = attend(*qkv, parameter).detach()
+    assert_first_rows_match_float64(output, *qkv, make_bias(parameter.detach()), is_causal=causal)
+    ratio = time_over(lambda: step(attend, *qkv, parameter), lambda: step(ours, *tensors))
     report("time over Distance's", ratio, at_most=target)
 
 
@@ -164,15 +168,13 @@ class OwnDistance(rpe.Distance):
 
 @pytest.mark.parametrize(("backend", "encoding"), [("cpu", OwnDistance), ("reference", rpe.Distance)])
 def test_plain_torch_blocks_do_not_pile_up(measured, report, backend, encoding):
-    *features, points, weight = inputs(20_000, 16, training=True)
+    *qkv, points, weight = inputs(20_000, 16, training=True)
 
     def train():
-        sizegen.attention(
-            *features, bias=encoding(points, weight), pool="mean", backend=backend
-        ).sum().backward()
+        sizegen.attention(*qkv, bias=encoding(points, weight), pool="mean", backend=backend).sum().backward()
 
     megabytes = measured(train, rounds=1).megabytes
-    assert features[2].grad.sum().item() == pytest.approx(16, rel=1e-4)
+    assert qkv[2].grad.sum().item() == pytest.approx(16, rel=1e-4)
     report(
         "memory added, over one float32 L x S array", megabytes * 1e6 / (4 * len(points) ** 2), at_most=0.5
     )

@@ -57,7 +57,8 @@ def test_shape(race, best_time, report, name, passes):
         best_time(functools.partial(step, chunked_sdpa, *tensors, chunk=chunk, recompute=False), rounds)
         for chunk in {min(chunk, rows) for chunk in CHUNK_SIZES}
     ]
-    seconds = race(run, {"SDPA at its best chunk size": min(peers)}, rounds=rounds)
+    target = 1 if (name, passes) == ("64 tokens", "forward") else None
+    seconds = race(run, {"SDPA at its best chunk size": min(peers)}, target, rounds=rounds)
     if not training:
         bias = distance_bias(points[:rows], points, weight).to(dtype)
         fixed = best_time(lambda: scaled_dot_product_attention(*features, bias), rounds)

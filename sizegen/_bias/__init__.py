@@ -7,8 +7,8 @@ from sizegen._bias.encoding import KINDS, Encoding
 from sizegen._bias.functions import term_of
 from sizegen._bias.graph_rows import hop_rows, walk_rows
 from sizegen._bias.graphs import GRAPH_ROLES, OfGraph, Panels, adjacency_of, checked_steps
-from sizegen._bias.grid_coords import grid_coords
 from sizegen._bias.intervals import Interval
+from sizegen._bias.narrow_coords import grid_coords
 from sizegen._bias.of_points import OfPoints, Part
 from sizegen._bias.periodic import PERIODIC_ROLES, distance_range, fits_cpu_kernels, pair_distance
 from sizegen._bias.points import (

@@ -17,7 +17,7 @@ class JointGridTerm final : public Term {
         reaches_(context.scratch.floats(axes_)),
         keys_(context.scratch.floats(context.block.keys * axes_)),
         lanes_(context.scratch.floats(axes_ * kTileRows)),
-        entries_(context.scratch.floats(kTileCells)) {
+        entries_(context) {
     read(context.parameters(inputs.operand("reaches").values), reaches_, 0);
     read(block_keys(inputs.operand("key_coords").values, context.block, 0), keys_, axes_);
   }
@@ -25,14 +25,15 @@ class JointGridTerm final : public Term {
   void begin_rows(const Tile& tile) override { read_lanes(queries_, tile, lanes_); }
 
   void add(const Tile& tile, float* logits) override {
-    locate(tile);
-    for_each_vector(tile, [logits, table = table_, entries = entries_](int, int, int cell) {
+    if (!entries_.are_filled()) locate(tile);
+    for_each_vector(tile, [logits, table = table_, entries = entries_.at(tile)](int, int, int cell) {
       accumulate(logits + cell, gather(table, Ints(load(entries + cell))));
     });
   }
 
   void differentiate(const Tile& tile, const float* gradients) override {
-    if (sums_.are_wanted()) sums_.add(tile, entries_, [=](int cell) { return Taps<1>{load(gradients + cell)}; });
+    if (sums_.are_wanted())
+      sums_.add(tile, entries_.at(tile), [=](int cell) { return Taps<1>{load(gradients + cell)}; });
   }
 
   void end_block() override { sums_.end_block(); }
@@ -42,7 +43,7 @@ class JointGridTerm final : public Term {
     for (Index axis = 0; axis < axes_; ++axis) {
       const Id reach = load_as<Id>(reaches_ + axis);
       const float *const rows = lanes_ + axis * kTileRows, *const keys = keys_ + tile.key * axes_ + axis;
-      for_each_vector(tile, [=, entries = entries_, axes = axes_](int key, int lane, int cell) {
+      for_each_vector(tile, [=, entries = entries_.at(tile), axes = axes_](int key, int lane, int cell) {
         const Ints offset = load_as<Id>(keys + key * axes) + reach - Ints(load(rows + lane));
         const Ints own = limit(offset < 0 ? Ints{} : offset, 2 * reach);
         store(entries + cell, Floats(axis == 0 ? own : Ints(load(entries + cell)) * (2 * reach + 1) + own));
@@ -54,11 +55,17 @@ class JointGridTerm final : public Term {
   const float* const table_;
   const TapSums<1> sums_;
   const Matrix queries_;
-  float *const reaches_, *const keys_, *const lanes_, *const entries_;
+  float *const reaches_, *const keys_, *const lanes_;
+  const SharedTiles entries_;
 };
+
+Sharing sharing(const TermInputs& inputs) {
+  constexpr Index kAxisCost = 10, kMostAxes = 1 << 20;
+  return {1, static_cast<int>(kAxisCost * smaller(inputs.operand("coords").values.size[3], kMostAxes))};
+}
 
 }  // namespace
 
-extern const TermKind joint_grid_term{make_term<JointGridTerm>};
+extern const TermKind joint_grid_term{make_term<JointGridTerm>, sharing};
 
 }  // namespace sizegen::attention::SIZEGEN_ISA

@@ -73,7 +73,7 @@ class Trace:
         self.reads: list[Tensor] = []  # the captured tensors that a replay would read
         self.records_gradients = torch.is_grad_enabled()
         self.on_block = False  # then torch computes the pairs, too
-        self._known: dict[int, tuple[Any, Any]] = {}  # by id: a value, and what it was turned into
+        self._known: dict[Any, tuple[Any, Any]] = {}  # by id: a value, and what it was turned into
 
     def record(self, call: Call) -> Any:
         """The node, or nodes, of its result."""
@@ -134,7 +134,7 @@ class Trace:
         self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if name == "getitem":
-            return self._indexed(args[0], args[1] if type(args[1]) is tuple else (args[1],))
+            return self._indexed_once(args[0], args[1] if type(args[1]) is tuple else (args[1],))
         args, kwargs = replaced((args, kwargs), Reading, self.read)
         if name == "to":
             own = args[0] if isinstance(args[0], Computed) else self.as_symbols(args[0])
@@ -224,6 +224,17 @@ class Trace:
     def _suspect(self, happens: Any, error: Exception) -> None:
         if isinstance(happens, Symbols) or (happens is not None and happens.tensor.any()):
             self.faults.append(Fault(happens, error))
+
+    def _indexed_once(self, source: Any, key: Sequence[Any]) -> Any:
+        """`x[i]` is one operand however often it is written, so that bounds can tell a square from a product."""
+        if not all(type(entry) in (int, Computed) for entry in key) or not isinstance(
+            source, Tensor | Reading
+        ):
+            return self._indexed(source, key)
+        name = (id(source), *[entry if type(entry) is int else (id(entry),) for entry in key])
+        if name not in self._known:
+            self._known[name] = (source, key), self._indexed(source, key)
+        return self._known[name][1]
 
     def _indexed(self, source: Any, key: Sequence[Any]) -> Any:
         key = [self.read(entry) if isinstance(entry, Reading) else entry for entry in key]

@@ -52,6 +52,13 @@ def test_a_mask_skips(fast, visited, name):
     assert 0 < max(visited) <= most
 
 
+def test_a_read_written_twice_skips_as_one(visited):
+    x, features = torch.rand(N, 2), torch.randn(3, 1, N, 4)
+    for square in (lambda i, j: (x[i] - x[j]) * (x[i] - x[j]), lambda i, j: (x[i] - x[j]).square()):
+        sizegen.attention(*features, mask_mod=lambda b, h, i, j, own=square: own(i, j).sum() < 0.01)
+    assert visited[0] == visited[1] < 0.5
+
+
 def test_a_score_of_minus_infinity_skips_too(fast, visited):
     def make(x):
         return {

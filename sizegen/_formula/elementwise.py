@@ -7,9 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from sizegen._formula.expansions import polynomial
 from sizegen._formula.values import DTYPES, Unfusable, Value, where
 
 _LARGEST_MULTIPLIED_POWER = 16
+# A least-squares fit of erfc(x) exp(x^2) / t, as a polynomial in t = 2 / (2 + x). For x >= 1 it errs by 3e-9.
+_ERFC_TAIL = (
+    0.2820947925, 0.2820945532, 0.2468465826, 0.1760075739, 0.08712969404,
+    -0.02613947365, 0.02756314986, -0.2508685611, 0.2535632671, -0.07849056525,
+)  # fmt: skip
 
 
 class Rule(NamedTuple):
@@ -92,6 +98,21 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).apply("erf"))
 
 
+def _erfc(x: Value) -> Value:
+    """In the tail, 1 - erf(x) would cancel to nothing."""
+    start = 4 if x.dtype == "float64" else 1
+    far = x.at_least(start)
+    t = 2 / (2 + far)
+    return where(x > start, t * polynomial(t, _ERFC_TAIL) * (-(far * far)).apply("exp"), 1 - x.apply("erf"))
+
+
+def _logaddexp(x: Value, y: Value) -> Value:
+    """At a tie x counts as the larger, so that the second derivative is right there too."""
+    larger, smaller = x.at_least(y), y.at_most(x)
+    gap = where(abs(larger).eq(math.inf), 0, smaller - larger).at_most(0)
+    return larger + gap.apply("exp").apply("log1p")
+
+
 def _other_leg(x: Value) -> Value:
     return ((1 - x) * (1 + x)).apply("sqrt")
 
@@ -144,13 +165,13 @@ _REAL: dict[str, Callable[..., Value]] = {
     "sinh": lambda x: 0.5 * (x.apply("expm1") - (-x).apply("expm1")),
     "cosh": lambda x: 0.5 * (x.apply("exp") + (-x).apply("exp")),
     "atanh arctanh": lambda x: 0.5 * (x.apply("log1p") - (-x).apply("log1p")),
-    "erfc special_erfc": lambda x: 1 - x.apply("erf"),
+    "erfc special_erfc": _erfc,
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "reciprocal": lambda x: 1 / x,
     "hypot": lambda x, other: (x * x + other * other).apply("sqrt"),
     "frac": lambda x: x - _trunc(x),
     "lerp": lambda x, end, weight: x + weight * (end - x),
-    "logaddexp": lambda x, y: x.apply("maximum", y) + (-abs(x - y)).apply("exp").apply("log1p"),
+    "logaddexp": _logaddexp,
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
     "silu": lambda x, inplace=False: x * x.apply("sigmoid"),

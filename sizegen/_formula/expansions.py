@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from sizegen._formula.values import Value, where
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
     return functools.reduce(lambda rest, own: rest * x + own, coefficients[-2::-1], x.like(coefficients[-1]))
 
 
 def _expm1(x: Value) -> Value:
-    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 8)])
+    series = x * polynomial(x, [1 / math.factorial(power) for power in range(1, 8)])
     return where(abs(x) < 0.3, series, x.apply("exp") - 1)
 
 
 def _tanh(x: Value) -> Value:
     square = x * x
-    series = x * _polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    series = x * polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     return where(square < 0.08, series, 1 - 2 / ((x + x).apply("exp") + 1))
 
 
@@ -35,7 +35,7 @@ def _atan2(y: Value, x: Value) -> Value:
     slope = where(long.eq(0), 0, short / long)
     steep = slope > math.tan(math.pi / 8)
     slope = where(steep, (slope - 1) / (slope + 1), slope)
-    angle = slope * _polynomial(slope * slope, [(-1) ** k / (2 * k + 1) for k in range(9)])
+    angle = slope * polynomial(slope * slope, [(-1) ** k / (2 * k + 1) for k in range(9)])
     angle = where(steep, angle + math.pi / 4, angle)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = where(x < 0, math.pi - angle, angle)

@@ -20,7 +20,12 @@ class Operand:
     """A tensor that the kernels read, in the shape of its role."""
 
     def __init__(self, role: str, tensor: Tensor) -> None:
-        self.role, self.tensor = role, storable(tensor)
+        self.role, self.tensor = role, _savable(storable(tensor))
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    """Autograd cannot save a tensor that was made in inference mode, nor a view of one."""
+    return tensor.clone() if torch.is_grad_enabled() and tensor.is_inference() else tensor
 
 
 class Reading(NamedTuple):
@@ -103,7 +108,7 @@ def gathered(reading: Reading, indices: Sequence[Computed]) -> Computed:
     source, rank = reading.source, len(reading.index_shape)
     if len(indices) == 1 and indices[0].counts_up:  # a view is much cheaper, most of all in the backward pass
         index = indices[0]
-        source = source if len(source) == index.below else source[: index.below]
+        source = _savable(source if len(source) == index.below else source[: index.below])
         return Computed(widened(source.view(*index.tensor.shape, *source.shape[1:])), index.depends)
     if source.requires_grad and source.numel() < math.prod(
         np.broadcast_shapes(*[x.tensor.shape[:LEADING] for x in indices])

@@ -60,6 +60,8 @@ class StandIn(Tensor):
         trace = found((args, kwargs), StandIn)[0].record
         if name in _FACTORIES or name in _CASTS:
             example = func(*replaced(args, StandIn, _example), **kwargs)
+            if name in _FACTORIES:
+                trace.blanks[id(example)] = example
             if name in _FACTORIES or not isinstance(args[0], StandIn):
                 return example
             return _cast(args[0], example.dtype)
@@ -72,14 +74,33 @@ class StandIn(Tensor):
         if trace.records_gradients and not torch.is_grad_enabled():
             args = replaced(tuple(args), Tensor, _detached)
         result = _recorded(trace, name, function, args[::-1] if reflected else args, kwargs)
-        if in_place and isinstance(args[0], StandIn):
-            args[0].node = _cast(result, args[0].dtype).node
-            return args[0]
+        return _changed(args[0], result, func.__name__) if in_place else result
+
+
+def _changed(tensor: Tensor, result: StandIn, method: str) -> Tensor:
+    """Makes `tensor` stand for the result of a method that works in place."""
+    if not torch.can_cast(result.dtype, tensor.dtype):
+        raise RuntimeError(f"{method} gives {result.dtype}, which a tensor of {tensor.dtype} cannot hold")
+    if isinstance(tensor, StandIn):
+        tensor.node = _cast(result, tensor.dtype).node
+    elif result.record.blanks.pop(id(tensor), None) is not None:
+        node = _cast(result, tensor.dtype).node
+        tensor.__class__ = StandIn
+        vars(tensor).update(record=result.record, node=node)
+    elif method.endswith("__"):  # as in `+=`, where Python binds the name to the result
         return result
+    else:
+        raise RuntimeError(
+            f"a function of a pair cannot use {method} on a tensor that all pairs share; "
+            f"assign the result of {method[:-1]} instead"
+        )
+    return tensor
 
 
 def _recorded(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = replaced((tuple(args), kwargs), StandIn, lambda x: x.node)
+    if trace.blanks:  # the function may yet change them
+        args, kwargs = replaced((args, kwargs), Tensor, lambda x: x.clone() if id(x) in trace.blanks else x)
     result = trace.record(Call(name, function, args, kwargs))
     if isinstance(result, Node):
         return StandIn(trace, result)

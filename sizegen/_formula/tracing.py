@@ -72,6 +72,7 @@ class Trace:
         self.faults: list[Fault] = []
         self.reads: list[Tensor] = []  # the captured tensors that a replay would read
         self.records_gradients = torch.is_grad_enabled()
+        self.blanks: dict[int, Tensor] = {}  # by id: what `zeros_like` and its kin gave the function
         self.on_block = False  # then torch computes the pairs, too
         self._known: dict[Any, tuple[Any, Any]] = {}  # by id: a value, and what it was turned into
 
@@ -142,7 +143,9 @@ class Trace:
                 own.to(args[1]) if isinstance(own, Symbols) else Computed(own.tensor.to(args[1]), own.depends)
             )
         if name in _DIVISIONS or kwargs.get("rounding_mode") is not None:
-            args = self._without_zero_divisor(*args)
+            kwargs = dict(kwargs)
+            named = [kwargs.pop(own) for own in ("input", "other") if own in kwargs]
+            args = self._without_zero_divisor(*args, *named)
         values = found((args, kwargs), (Computed, Symbols, HeadRow))
         if self._are_computable(values):
             depends = NOTHING.union(*[value.depends for value in values])

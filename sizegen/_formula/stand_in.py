@@ -29,6 +29,7 @@ _NEED_THE_VALUE = frozenset(
 class StandIn(Tensor):
     record: Trace
     node: Node
+    may_have_gradient = False
 
     @staticmethod
     def __new__(cls, trace: Trace, node: Node) -> "StandIn":
@@ -36,6 +37,7 @@ class StandIn(Tensor):
             cls, node.value.shape, dtype=node.value.dtype, device=trace.device
         )
         self.record, self.node = trace, node
+        self.may_have_gradient = node.value.dtype.is_floating_point and torch.is_grad_enabled()
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -71,22 +73,25 @@ class StandIn(Tensor):
         elif name == "embedding":
             name, function, args, kwargs = "getitem", Tensor.__getitem__, (args[1], args[0]), {}
         in_place = kwargs.pop("inplace", False) or in_place
+        target = args[0] if in_place else None
         if trace.records_gradients and not torch.is_grad_enabled():
-            args = replaced(tuple(args), Tensor, _detached)
+            if isinstance(target, StandIn) and target.may_have_gradient:
+                raise RuntimeError(
+                    f"under no_grad, a function of a pair cannot use {func.__name__} on a value from outside that "
+                    "block; assign a new value instead"
+                )
+            args, kwargs = replaced((tuple(args), kwargs), Tensor, _detached)
         result = _recorded(trace, name, function, args[::-1] if reflected else args, kwargs)
-        return _changed(args[0], result, func.__name__) if in_place else result
+        return result if target is None else _changed(target, result, func.__name__)
 
 
 def _changed(tensor: Tensor, result: StandIn, method: str) -> Tensor:
     """Makes `tensor` stand for the result of a method that works in place."""
     if not torch.can_cast(result.dtype, tensor.dtype):
         raise RuntimeError(f"{method} gives {result.dtype}, which a tensor of {tensor.dtype} cannot hold")
-    if isinstance(tensor, StandIn):
-        tensor.node = _cast(result, tensor.dtype).node
-    elif result.record.blanks.pop(id(tensor), None) is not None:
-        node = _cast(result, tensor.dtype).node
+    if isinstance(tensor, StandIn) or result.record.blanks.pop(id(tensor), None) is not None:
+        vars(tensor).update(vars(_cast(result, tensor.dtype)))
         tensor.__class__ = StandIn
-        vars(tensor).update(record=result.record, node=node)
     elif method.endswith("__"):  # as in `+=`, where Python binds the name to the result
         return result
     else:
@@ -114,7 +119,8 @@ def _detached(tensor: Tensor) -> Tensor:
             "a function of a pair cannot use a torch.autograd.Function; write it in plain torch"
         )
     if isinstance(tensor, StandIn):
-        return _recorded(tensor.record, "detach", Tensor.detach, (tensor,), {})
+        with torch.enable_grad():  # a read that was put off happens now, and later uses share it
+            return _recorded(tensor.record, "detach", Tensor.detach, (tensor,), {})
     return tensor.detach()
 
 

@@ -394,6 +394,8 @@ def test_a_change_in_place_that_would_be_lost_is_an_error():
         sizegen.attention(q, q, q, score_mod=lambda score, b, h, i, j: total.add_(score))
     with pytest.raises(RuntimeError, match="cannot hold"):
         sizegen.attention(q, q, q, score_mod=lambda score, b, h, i, j: score + (i - j).div_(2))
+    with pytest.raises(RuntimeError, match="under no_grad"):
+        sizegen.attention(q, q, q, score_mod=torch.no_grad()(lambda score, b, h, i, j: score.abs_()))
 
 
 @pytest.mark.parametrize(
@@ -441,6 +443,20 @@ def test_training_may_read_tensors_from_inference_mode(native):
         return torch.autograd.grad(output.square().sum(), q)
 
     torch.testing.assert_close(gradient(labels, table), gradient(labels.clone(), table.clone()))
+
+
+def test_a_read_keeps_its_gradient_after_a_use_under_no_grad(native):
+    def make(x, table):
+        def score_mod(score, b, h, i, j):
+            own, row = x[i], table[(i + j) % 5]
+            with torch.no_grad():
+                gate = (own * row).sum().clamp(max=row[0])
+                gate.sin_()
+            return score + gate * (own * row * x[j]).sum()
+
+        return {"score_mod": score_mod}
+
+    check(native, make, {"x": torch.randn(75, 3), "table": torch.randn(5, 3)})
 
 
 def test_under_torch_compile_no_length_or_closure_compiles_again():

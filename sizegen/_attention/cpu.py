@@ -42,7 +42,7 @@ def backward(call: Call, state: Softmax, upstream: Tensor, into: Gradients) -> N
 
 def repeater(call: Call, shape: tuple[int, ...]) -> Callable[..., Tensor]:
     """The forward pass of a float32 call with one term, for other features and operands of the same sizes."""
-    described = _described(call, {}, {}) | {"arrays": None}
+    described = _described(call, {}, {})
     term = described.pop("terms")[0]
     forms = [(name, view.shape, per_head) for name, view, _, per_head in term.pop("operands")]
     statistics = (2, *call.query.shape[:3])

@@ -89,7 +89,7 @@ def replaced(arguments: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def found(arguments: Any, kind: Any) -> list[Any]:
-    matches = []
+    matches: list[Any] = []
     for x in arguments.values() if type(arguments) is dict else arguments:
         if type(x) in _CONTAINERS:
             matches += found(x, kind) if x else ()

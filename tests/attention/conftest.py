@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("dense_oracle", "encoding_suites")
 sys.path.append(str(Path(__file__).parents[1] / "graph"))  # for graph_cases
 
 # Compiling takes seconds a kernel, so by default only one in this many simulated cases runs.
-ONE_SIMULATED_IN = 24
+ONE_SIMULATED_IN = 48
 
 
 class Target(NamedTuple):

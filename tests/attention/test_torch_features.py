@@ -292,22 +292,30 @@ def dual_tangent(function):
     return run
 
 
-@pytest.mark.parametrize(
-    "derivative",
-    [
-        dual_tangent,
-        torch.func.jacfwd,
-        torch.func.hessian,
-        lambda function: torch.func.jacrev(torch.func.grad(function)),
-        lambda function: torch.func.jacfwd(lambda q: torch.vmap(function)(q[None])),
-        lambda function: functools.partial(torch.autograd.functional.hessian, function),
-        lambda function: lambda q: torch.autograd.functional.jvp(function, q, torch.ones_like(q))[1],
-    ],
-    ids=["dual", "jacfwd", "hessian", "jacrev-grad", "jacfwd-vmap", "functional-hessian", "functional-jvp"],
-)
-def test_other_derivatives_are_right_or_refused(derivative):
+FORWARD_MODE = {
+    "dual": dual_tangent,
+    "jacfwd": torch.func.jacfwd,
+    "hessian": torch.func.hessian,
+    "jacfwd-vmap": lambda function: torch.func.jacfwd(lambda q: torch.vmap(function)(q[None])),
+}
+REVERSE_MODE_TWICE = {
+    "jacrev-grad": lambda function: torch.func.jacrev(torch.func.grad(function)),
+    "functional-hessian": lambda function: functools.partial(torch.autograd.functional.hessian, function),
+    "functional-jvp": lambda function: (
+        lambda q: torch.autograd.functional.jvp(function, q, torch.ones_like(q))[1]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORWARD_MODE | REVERSE_MODE_TWICE)
+def test_other_derivatives_are_right_or_refused(name):
+    derivative = (FORWARD_MODE | REVERSE_MODE_TWICE)[name]
     q, *rest = *oracle.features((), 1, 3, 3), torch.rand(3, 2), torch.randn(1)
-    with pytest.raises(RuntimeError, match="derivative; pass backend='reference'"):
-        derivative(lambda q: ours(q, *rest).sum())(q)
+    expected = derivative(lambda q: dense(q, *rest).sum())(q)
+    if name in FORWARD_MODE:
+        with pytest.raises(RuntimeError, match="derivative; pass backend='reference'"):
+            derivative(lambda q: ours(q, *rest).sum())(q)
+    else:
+        assert_near(derivative(lambda q: ours(q, *rest).sum())(q), expected)
     result = derivative(lambda q: ours(q, *rest, backend="reference").sum())(q)
-    assert_near(result, derivative(lambda q: dense(q, *rest).sum())(q))
+    assert_near(result, expected)

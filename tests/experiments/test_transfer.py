@@ -186,7 +186,7 @@ def test_a_data_set_that_cannot_be_split_is_refused(tmp_path, sizes, labels, mes
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"source": "torus"}, "not a TU data set folder or a built-in task"),
+        ({"source": "torus"}, "not a TU data set folder, an OGB one or a built-in task"),
         ({"source": domains.Torus()}, "a list of domains"),
         ({"source": [domains.Torus()]}, "needs 2 to 64 domains"),
         ({"source": ".", "sizes": [8]}, "a data set fixes the sizes"),

@@ -8,7 +8,7 @@ import numpy as np
 from sizegen._attention.call import Call
 
 _TILE_ROWS = 64  # a smaller block would leave a kernel's tile partly empty
-# One bit-parallel search serves 512 sources, and an odd number of searches would leave threads waiting.
+# One bit-parallel search serves 512 sources. On one large graph, an odd number would leave threads waiting.
 _ROUND_ROWS = (1024, 512)
 
 # The budgets are read at each use, and by type of device: a GPU needs more rows at once to be kept busy.
@@ -51,7 +51,8 @@ def row_blocks(
                 range(start + 1, start + rows + 1), budget, key=functools.partial(cost, start)
             )
         if rows < end - start:
-            unit = next((unit for unit in _ROUND_ROWS if unit <= rows), _TILE_ROWS)
+            units = _ROUND_ROWS if call.segments is None else _ROUND_ROWS[1:]
+            unit = next((unit for unit in units if unit <= rows), _TILE_ROWS)
             rows = max(_TILE_ROWS, rows - rows % unit)
         blocks.append((start, min(end, start + rows)))
         start += rows

@@ -92,14 +92,19 @@ void multiply(const Multiplication& product, Index vector = 0) {
 template <int kKeys>
 SIZEGEN_INLINE void multiply_zipped(const float* cells, const Floats* zipped, int rows, float* key_sums) {
   Floats sums[kKeys][2] = {};
-#pragma GCC unroll 2
-  for (int row = 0; row < rows; row += 2) {
-    const Floats low = in_register(zipped[row]), high = in_register(zipped[row + 1]);
+  // Two loads from one cache line can share a cycle, so each key takes two such steps together.
+  for (int row = 0; row < rows; row += 4) {
+    Floats lines[4];
+    SIZEGEN_UNROLL
+    for (int i = 0; i < 4; ++i) lines[i] = in_register(zipped[row + i]);
     SIZEGEN_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      const Floats factors = splat_two(cells + key * kTileRows + row);
-      sums[key][0] = fma(factors, low, sums[key][0]);
-      sums[key][1] = fma(factors, high, sums[key][1]);
+      SIZEGEN_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const Floats factors = splat_two(cells + key * kTileRows + row + i);
+        sums[key][0] = fma(factors, lines[i], sums[key][0]);
+        sums[key][1] = fma(factors, lines[i + 1], sums[key][1]);
+      }
     }
   }
   SIZEGEN_UNROLL
@@ -110,8 +115,9 @@ SIZEGEN_INLINE void multiply_zipped(const float* cells, const Floats* zipped, in
 
 void multiply_narrow_rows(const Tile tile, const float* cells, FloatRows rows, float* key_sums) {
   Floats zipped[kTileRows];
-  for (int row = 0; row < tile.rows; row += 2) {
-    const Floats first = load(rows[row]), second = row + 1 < tile.rows ? load(rows[row + 1]) : Floats{};
+  const auto padded = [&](int row) { return row < tile.rows ? load(rows[row]) : Floats{}; };
+  for (int row = 0; row < round_up(tile.rows, 4); row += 2) {
+    const Floats first = padded(row), second = padded(row + 1);
     zipped[row] = zip_low(first, second), zipped[row + 1] = zip_high(first, second);
   }
   constexpr int kKeys = kRegisters / 4;

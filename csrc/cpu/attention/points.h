@@ -156,17 +156,25 @@ class Points {
         query[axis] = load(query_lanes_ + axis * kTileRows + lane);
         if (kRests) rest[axis] = load(rest_lanes_ + axis * kTileRows + lane);
       }
-      for (int key = 0; key < tile.keys; ++key) {
-        const auto difference = [&](int axis) __attribute__((always_inline)) {
-          const Floats rounded = query[axis] - first_axis.keys[key][axis];
-          return kRests ? rounded + (rest[axis] - first_axis.key_rests[key][axis]) : rounded;
-        };
-        const Floats first = difference(0);
-        Floats squared = first * first;
-        for (int axis = 1; axis < kDimensions; ++axis)
-          squared = fma(difference(axis), difference(axis), squared);
-        visit(key * kTileRows + lane, !kRoot ? squared : kDimensions == 1 ? abs(first) : quick_sqrt(squared));
-      }
+      for_each_key_run(tile, [&](auto run, int first) __attribute__((always_inline)) {
+        Floats results[run.value];
+        SIZEGEN_UNROLL
+        for (int i = 0; i < run.value; ++i) {
+          const auto difference = [&](int axis) __attribute__((always_inline)) {
+            const Floats rounded = query[axis] - first_axis.keys[first + i][axis];
+            return kRests ? rounded + (rest[axis] - first_axis.key_rests[first + i][axis]) : rounded;
+          };
+          results[i] = kRoot && kDimensions == 1 ? abs(difference(0)) : difference(0) * difference(0);
+          for (int axis = 1; axis < kDimensions; ++axis)
+            results[i] = fma(difference(axis), difference(axis), results[i]);
+        }
+        // The divider works beside the multipliers, so it takes a share of the roots.
+        SIZEGEN_UNROLL
+        for (int i = 0; kRoot && kDimensions > 1 && i < run.value; ++i)
+          results[i] = i % 2 ? quick_sqrt(results[i]) : sqrt(results[i]);
+        SIZEGEN_UNROLL
+        for (int i = 0; i < run.value; ++i) visit((first + i) * kTileRows + lane, results[i]);
+      });
     }
   }
 

@@ -37,8 +37,7 @@ void add_distance_sums(const Tile tile, const float* gradients, const float* dis
     for (int i = 0; i < kKeyRun; ++i)
       sums[kGradientTimesDistance] += products[i], sums[kGradient] += plain[i];
   }
-  for (int which = 0; which < kDistanceSums; ++which)
-    for (int lane = 0; lane < kLanes; ++lane) totals[which] += sums[which][lane];
+  for (int which = 0; which < kDistanceSums; ++which) totals[which] += sum_lanes(sums[which]);
 }
 
 class DistanceTerm final : public Term {

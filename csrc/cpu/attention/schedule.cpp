@@ -18,6 +18,9 @@ constexpr Index kFewestRows = 16;
 
 constexpr Index kSharedTileCost = 3;  // of reading one, in vector instructions
 
+constexpr Index kScatteredCost = 64;  // of losing the pages of reordered tokens to other heads
+constexpr Index kScatteredJobs = 16;  // how many jobs of reordered tokens are joined
+
 // What the shared tiles of a block may take.
 Index memo_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -55,9 +58,11 @@ Schedule::Schedule(const Problem& problem, const Cutting& cutting)
   for (const Strip& strip : strips_) pairs += uses * std::max(strip.rows, kFewestRows) * strip.keys;
   const double work = pairs * turns_ * (problem.query.size[3] + problem.value.size[3] + kPairFeatures);
   if (work > 0) blocks_per_job_ = std::max<Index>(1, kWorkPerJob * blocks() / work);
-  if (turns_ > 1)
-    blocks_per_job_ =
-        std::max(blocks_per_job_, std::min(cutting.keys_per_job / shape_.keys, blocks() / kEnoughBlocks));
+  // Longer jobs, while there are enough. Neighbouring tiles of reordered tokens read mostly the same keys.
+  const Index wanted = problem.plan.row_order.data ? kScatteredJobs * blocks_per_job_
+                       : turns_ > 1                ? cutting.keys_per_job / shape_.keys
+                                                   : 0;
+  blocks_per_job_ = std::max(blocks_per_job_, std::min(wanted, blocks() / kEnoughBlocks));
 }
 
 bool Schedule::shrink(BlockShape smallest) {
@@ -80,6 +85,8 @@ void Schedule::share_among_heads(const Cutting& cutting) {
     tiles += own.tiles, saving += own.instructions - kSharedTileCost * own.tiles;
   }
   if (tiles == 0) return;
+  // Reordered tokens lie on a page each, and the next tile of the same head reads most of them again.
+  if (problem_.plan.row_order.data && saving < kScatteredCost) return;
 
   cut();
   BlockShape largest{};

@@ -69,7 +69,8 @@ def peak(tmp_path_factory):
     here, program = Path(__file__).parent, tmp_path_factory.mktemp("peak") / "fma_peak"
     flags = ["-std=c++17", "-O2", "-march=native", "-DSIZEGEN_ISA=native", f"-I{here.parent / 'csrc'}"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, here / "fma_peak.cpp", "-o", program], check=True)
-    return float(subprocess.check_output(program)) * torch.get_num_threads()
+    copies = [subprocess.Popen(program, stdout=subprocess.PIPE) for _ in range(torch.get_num_threads())]
+    return sum(float(copy.communicate()[0]) for copy in copies)
 
 
 def test_peak_beside_torch_matmul(timed, report, peak):
@@ -84,7 +85,7 @@ def test_peak_beside_torch_matmul(timed, report, peak):
     ("passes", "pool", "products"),
     [("forward", None, 2), ("training", None, 7), ("forward", "mean", 1), ("training", "mean", 5)],
 )
-def test_share_of_peak(timed, report, peak, passes, pool, products, size):
+def test_share_of_peak(timed, best_time, report, peak, passes, pool, products, size):
     """Eight heads of 8,192 points. Only the matrix products count as work."""
     heads, tokens = 8, 8192
     own = features(tokens, heads, size, training=passes == "training")
@@ -99,6 +100,9 @@ def test_share_of_peak(timed, report, peak, passes, pool, products, size):
     if pool:
         torch.testing.assert_close(run()[0], rows.mean(-2))
     seconds = timed(run, max(2, 600 // (products * size)))
+    # On a shared machine, this shows whether other programs had a part of the cores meanwhile.
+    square = torch.randn(2048, 2048)
+    report("share of torch's matrix product", 2 * 2048**3 / best_time(lambda: square @ square) / peak)
     target = None if pool else {16: 0.55, 64: 0.72}.get(size)
     report("share of the peak", 2 * products * size * heads * tokens**2 / seconds / peak, at_least=target)
 

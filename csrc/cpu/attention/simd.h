@@ -314,4 +314,14 @@ SIZEGEN_INLINE Floats permute(const float* table, Ints index) {
 #endif
 }
 
+// table[index % (2 * kLanes)], likewise.
+constexpr bool kHasDoublePermute = kLanes == 16;
+SIZEGEN_INLINE Floats permute_two(const float* table, Ints index) {
+#if SIZEGEN_LANES == 16
+  return _mm512_permutex2var_ps(load(table), __m512i(index), load(table + kLanes));
+#else
+  return gather(table, index & (2 * kLanes - 1));
+#endif
+}
+
 }  // namespace sizegen::attention::SIZEGEN_ISA

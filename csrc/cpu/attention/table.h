@@ -6,7 +6,7 @@
 namespace sizegen::attention::SIZEGEN_ISA {
 
 // A gather takes about a cycle a lane, so a table of up to this many vectors is permuted instead.
-constexpr int kMostPermutedVectors = kHasPermute ? 4 : 0;
+constexpr int kMostPermutedVectors = kHasDoublePermute ? 8 : kHasPermute ? 4 : 0;
 
 // Zeroed room for a table, with the padding that look_up reads.
 inline float* allocate_table(Arena& arena, Index size) {
@@ -20,6 +20,8 @@ SIZEGEN_INLINE Floats look_up(const float* table, Ints index) {
     return gather(table, index);
   } else if constexpr (kVectors == 1) {
     return permute(table, index);
+  } else if constexpr (kVectors == 2 && kHasDoublePermute) {
+    return permute_two(table, index);
   } else {
     constexpr int kHalf = kVectors / 2 * kLanes, kToSignBit = __builtin_clz(kHalf);
     const Floats low = look_up<kVectors / 2>(table, index),

@@ -69,8 +69,8 @@ def peak(tmp_path_factory):
     here, program = Path(__file__).parent, tmp_path_factory.mktemp("peak") / "fma_peak"
     flags = ["-std=c++17", "-O2", "-march=native", "-DSIZEGEN_ISA=native", f"-I{here.parent / 'csrc'}"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, here / "fma_peak.cpp", "-o", program], check=True)
-    copies = [subprocess.Popen(program, stdout=subprocess.PIPE) for _ in range(torch.get_num_threads())]
-    return sum(float(copy.communicate()[0]) for copy in copies)
+    # One core's, since on a shared machine several at once measure less, which would flatter every share.
+    return float(subprocess.check_output(program)) * torch.get_num_threads()
 
 
 def test_peak_beside_torch_matmul(timed, report, peak):

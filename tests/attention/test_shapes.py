@@ -132,6 +132,9 @@ def test_offsets_past_32_bits(target):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    "native", ["cpu-baseline", pytest.param("triton-cuda", marks=pytest.mark.gpu)], indirect=True
+)
 def test_more_than_65535_batches_times_heads(native):
     check(native, *features((33_000,), 2, 2, 3), oracle.offset(2, 2, 3, reach=1))
 

@@ -48,6 +48,22 @@ class Request(NamedTuple):
     return_lse: bool = False
 
 
+def has_own_options(request: Request) -> bool:
+    """Whether it uses any argument that SDPA lacks, apart from `bias` and `backend`."""
+    for option in (
+        request.pool,
+        request.weights,
+        request.ptr,
+        request.score_mod,
+        request.mask_mod,
+        request.key_ptr,
+        request.key_weights,
+    ):
+        if option is not None:
+            return True
+    return bool(request.return_lse)
+
+
 def normalised(request: Request) -> tuple[Request, bool]:
     """With SDPA's arguments checked and broadcast; and whether the user's tensors have an axis of heads."""
     query, key, value, attn_mask, dropout_p, is_causal, given_scale, enable_gqa, bias, *others = request

@@ -116,12 +116,7 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
         roles = term.kind._roles
         aligned = aligned or not term.kind._in_any_order
         operands = [
-            (
-                name,
-                _view(tensor),
-                _view(into.get((index, name))) if into else None,
-                name in roles and roles[name].per == "head",
-            )
+            (name, _view(tensor), _view(into.get((index, name))), name in roles and roles[name].per == "head")
             for name, tensor in term.in_float32().items()
         ]
         if (kernel := term.kind._cpu_kernel(term)) is None:
@@ -133,7 +128,7 @@ def _described(call: Call, arrays: dict[str, Any], into: Gradients) -> dict[str,
     return {
         "arrays": {name: _view(tensor) for name, tensor in arrays.items() if tensor is not None},
         "terms": terms,
-        "plan": (*[x if x is None else x.numpy() for x in plan[:4]], plan.width),
+        "plan": (*map(_view, plan[:4]), plan.width),
         "scale": call.scale,
         "causal": call.causal,
         "pool": call.pool,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sizegen._attention import torch_node
-from sizegen._attention.arguments import Request
+from sizegen._attention.arguments import Request, has_own_options
 from sizegen._modes import constant_when_compiled
 
 _MAX_CUDA_HEAD_SIZE = 192  # some GPUs cannot train larger ones
@@ -26,23 +26,8 @@ _MIN_OWN_HALF_PAIRS = 2**15
 
 def suits(request: Request) -> bool:
     """Of a request that is `normalised`."""
-    if (
-        request.backend != "auto"
-        or request.bias is not None
-        or request.pool is not None
-        or request.return_lse
-    ):
+    if request.backend != "auto" or request.bias is not None or has_own_options(request):
         return False
-    for extra in (
-        request.weights,
-        request.ptr,
-        request.score_mod,
-        request.mask_mod,
-        request.key_ptr,
-        request.key_weights,
-    ):
-        if extra is not None:
-            return False
     query, key, value, mask, dropout, causal, scale = request[:7]
     shape = query.shape
     keys, value_size = value.shape[-2:]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sizegen import rpe
 from sizegen._attention import autograd, backends
-from sizegen._attention.arguments import Request
+from sizegen._attention.arguments import Request, has_own_options
 from sizegen._attention.prepared import Prepared
 from sizegen._attention.skipping import limits
 from sizegen._bias import Encoding
@@ -46,23 +46,10 @@ def signature(request: Request) -> tuple[Any, list[Tensor]] | None:
 
 
 def _is_bare(request: Request, bias: Encoding) -> bool:
-    extras = (
-        request.attn_mask,
-        request.pool,
-        request.weights,
-        request.ptr,
-        request.key_ptr,
-        request.key_weights,
-    )
-    if any(x is not None for x in extras) or request.score_mod is not None or request.mask_mod is not None:
+    if request.attn_mask is not None or has_own_options(request):
         return False
-    unchanged = "block" not in vars(bias) and not getattr(bias, "_options", ())
-    return (
-        unchanged
-        and type(request.dropout_p) is float
-        and request.dropout_p == 0
-        and request.return_lse is False
-    )
+    unchanged = bias._keeps_formula() and not getattr(bias, "_options", ())
+    return unchanged and type(request.dropout_p) is float and request.dropout_p == 0
 
 
 def repeated(key: Any, tensors: list[Tensor]) -> Tensor | None:

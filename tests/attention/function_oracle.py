@@ -40,6 +40,10 @@ def on_every_pair(function, shape, score=None, segments=None):
     return torch.stack(results)
 
 
+def features(target, *shape, size=8):
+    return torch.randn(3, *shape, size).to(target.device).unbind()
+
+
 def dense(q, k, v, score_mod=None, mask_mod=None, added=0, segments=None):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     logits = q @ k.mT * q.shape[-1] ** -0.5
